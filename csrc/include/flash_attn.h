@@ -1,0 +1,148 @@
+/* The C interface of the kernel library.
+ *
+ * The library allocates nothing, never synchronises, and never exits the process. Every call sets
+ * its device and restores the previous one. Every struct field is eight bytes wide, so there is no
+ * padding. A null pointer means that the feature is absent.
+ *
+ * Arrays of lengths, offsets and pages are contiguous int32 on the device. They may hold anything:
+ * they are clamped to the extents given here, so no kernel leaves its tensors.
+ */
+#ifndef FLASH_ATTN_H_
+#define FLASH_ATTN_H_
+
+#include <stdint.h>
+
+#ifdef _WIN32
+#define FA_EXPORT __declspec(dllexport)
+#else
+#define FA_EXPORT __attribute__((visibility("default")))
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define FA_ABI_VERSION 1
+
+typedef enum {
+  FA_OK = 0,
+  FA_NEEDS_WORKSPACE = 1, /* nothing was launched; the plan gives the size */
+  FA_INVALID = 2,         /* the call breaks a rule of this header */
+  FA_NOT_BUILT = 3,       /* a build flag, which the message names, left the kernel out */
+  FA_NO_CODE = 4,         /* the library has no code for this GPU, or the driver is too old */
+  FA_CUDA_ERROR = 5
+} fa_status;
+
+typedef enum { FA_FP16 = 0, FA_BF16 = 1, FA_E4M3 = 2 } fa_element;
+
+typedef enum { FA_AUTO = 0, FA_HOPPER = 1, FA_PORTABLE = 2, FA_PORTABLE_99K = 3 } fa_family;
+
+/* Axes (batch, row, head, dim), strides in elements. The last axis is contiguous, and the address
+ * and each stride are multiples of 16 bytes. Packed tensors have a batch stride of 0. */
+typedef struct {
+  void* data;
+  int64_t batch_stride, row_stride, head_stride;
+} fa_tensor;
+
+/* What forward and backward have in common. */
+typedef struct {
+  int64_t device;
+  void* stream;
+  int64_t family;  /* fa_family */
+  int64_t element; /* fa_element of q, k and v; out is bf16 for FA_E4M3 */
+
+  int64_t batch, heads, kv_heads;
+  int64_t head_dim, value_dim; /* multiples of 16 bytes, at most 256 elements */
+  int64_t q_rows;              /* extent of q's row axis: the length, or the packed total */
+  int64_t k_rows;              /* the same for k and v, or the page size */
+  int64_t k_batches;           /* extent of their batch axis: batch, cache rows, pages; packed: 1 */
+  int64_t max_q, max_k;        /* longest lengths; tuning hints that never change a result */
+
+  /* (batch + 1) offsets of packed rows. Rows outside every sequence get zeros in out and in the
+   * gradients. With a page table, cu_seqlens_k gives only the lengths. */
+  const int32_t *cu_seqlens_q, *cu_seqlens_k;
+  /* (batch) rows in use of each sequence; seqused_k counts the left pad, and not the rows that
+   * this call appends. Rows that these three leave out are not written: the caller zeroes them. */
+  const int32_t *seqused_q, *seqused_k, *leftpad_k;
+
+  int64_t window_left, window_right; /* inclusive; negative is unbounded; causal is right = 0 */
+  int64_t chunk; /* if positive, query i sees keys j with j / chunk == (i + sk - sq) / chunk only */
+  double scale, softcap;
+
+  /* With uint32 arithmetic, s = rng_state, and rows counted from their sequence's start:
+   *   mix(x):  x ^= x >> 16; x *= 0x7feb352d; x ^= x >> 15; x *= 0x846ca68b; x ^= x >> 16
+   *   row    = mix(mix(s[0] + sequence * heads + head) ^ mix(s[1] + query))
+   *   bits   = mix(row ^ (key / 2 * 0x9e3779b9))
+   * A weight is kept if (key odd ? bits >> 16 : bits & 0xffff) >= floor(dropout * 65536). */
+  double dropout;
+  const int64_t* rng_state; /* two values, on the device */
+
+  const float* alibi_slopes; /* (heads), or (batch, heads) with this stride */
+  int64_t alibi_batch_stride;
+
+  fa_tensor q, k, v, out;
+  float* lse; /* contiguous (batch, heads, q_rows), or (heads, q_rows) when q is packed */
+} fa_attention;
+
+/* Rows to write into the cache at seqused_k before attending. Rows that do not fit are dropped. */
+typedef struct {
+  fa_tensor k, v;
+  int64_t rows;              /* extent of their row axis */
+  const int32_t* cu_seqlens; /* (batch + 1), if they are packed */
+  /* Contiguous (rotary_rows, rotary_dim / 2) tables, which turn the new keys and a copy of q. */
+  const void *rotary_cos, *rotary_sin;
+  int64_t rotary_element; /* FA_FP16 or FA_BF16 */
+  int64_t rotary_rows, rotary_dim, rotary_interleaved;
+  int64_t rotary_moves_queries;    /* 0: every query turns by its sequence's first position */
+  const int32_t* rotary_positions; /* (batch) first positions; by default seqused_k */
+} fa_append;
+
+/* An fp32 factor for each (sequence, KV head). */
+typedef struct {
+  const float* data;
+  int64_t batch_stride, head_stride;
+} fa_descale;
+
+typedef struct {
+  fa_attention attention;
+  const float* sinks;         /* (heads) */
+  double blind_lse;           /* the LSE of a row that sees no key and has no sink */
+  int64_t splits;             /* parts into which the keys are split; 0 lets the library choose */
+  const int32_t* batch_index; /* (batch) cache row of each sequence */
+  const int32_t* page_table;  /* (batch, pages_per_sequence) */
+  int64_t page_table_stride, pages_per_sequence;
+  const fa_append* append;   /* on the host */
+  const fa_descale* descale; /* on the host: three, for q, k and v; FA_E4M3 only */
+} fa_forward_call;
+
+typedef struct {
+  fa_attention attention; /* out and lse are inputs; a sink needs no mention, as lse counts it */
+  fa_tensor dout, dq, dk, dv;
+  const float* dlse; /* laid out as lse */
+  float* delta;      /* laid out as lse; receives sum(dout * out) - dlse */
+  int64_t deterministic;
+} fa_backward_call;
+
+typedef struct {
+  int64_t workspace_bytes; /* uninitialised device memory, aligned to 256 bytes */
+  const char* family;      /* "hopper", "portable" or "portable-99k" */
+  const char* kernel;      /* the main kernel's name; both strings live as long as the library */
+} fa_plan;
+
+FA_EXPORT int fa_abi_version(void);
+/* JSON that describes the build: source fingerprint, targets, flags and nvcc. */
+FA_EXPORT const char* fa_build_record(void);
+/* Why this thread's last call failed. */
+FA_EXPORT const char* fa_last_error(void);
+
+/* These return an fa_status. A plan launches nothing and reads no device memory. */
+FA_EXPORT int fa_plan_forward(const fa_forward_call* call, fa_plan* plan);
+FA_EXPORT int fa_plan_backward(const fa_backward_call* call, fa_plan* plan);
+FA_EXPORT int fa_forward(const fa_forward_call* call, void* workspace, int64_t workspace_bytes);
+FA_EXPORT int fa_backward(const fa_backward_call* call, void* workspace, int64_t workspace_bytes);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
