@@ -1,0 +1,89 @@
+"""Finds the kernel library that serves a GPU. Loading it is flash_attn's job."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flash_attn_dist import remedies
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
+from flash_attn_dist.machine import Driver, Gpu
+from flash_attn_dist.record import BuildRecord
+from flash_attn_dist.settings import Settings
+
+
+class NoLibrary(Problem):
+    """No library at hand can serve the GPU."""
+
+
+@dataclass(frozen=True)
+class Library:
+    path: Path
+    record: BuildRecord
+
+
+def library_name(system: str = sys.platform) -> str:
+    """The library's file name. In a wheel it lies in the folder flash_attn_dist."""
+    return "flash_attn.dll" if system == "win32" else "libflash_attn.so"
+
+
+def fetched_libraries(settings: Settings, fingerprint: str) -> Path:
+    """The folder in which each fetched library is FOLDER/<any name>/<library name>."""
+    return settings.cache_dir / "libraries" / fingerprint
+
+
+def candidates(settings: Settings, fingerprint: str) -> list[Path]:
+    """The library files to consider, best first."""
+    if settings.library:
+        return [settings.library]
+    fetched = fetched_libraries(settings, fingerprint).glob(f"[!.]*/{library_name()}")
+    return [*PACKAGE.glob(library_name()), *sorted(fetched, reverse=True)]
+
+
+def objections(
+    record: BuildRecord, fingerprint: str | None, gpus: Sequence[Gpu], driver: Driver | None
+) -> list[str]:
+    """Why a library with this record must not be loaded. No `fingerprint` admits any sources."""
+    if fingerprint not in (None, record.fingerprint):
+        return [f"it was built from other sources ({record.fingerprint}, not {fingerprint})"]
+    return record.code.objections(gpus, driver)
+
+
+def find_at_hand(gpu: Gpu, driver: Driver | None, settings: Settings) -> Library:
+    """The installed library, else a fetched one. Raises NoLibrary."""
+    fingerprint = package_fingerprint()
+    refusals = []
+    for path in candidates(settings, fingerprint):
+        try:
+            record = BuildRecord.from_file(path)
+        except Problem as damaged:
+            refusals.append(damaged.what)
+            continue
+        reasons = objections(record, None if settings.library else fingerprint, [gpu], driver)
+        if not reasons:
+            return Library(path, record)
+        refusals.append(f"{path} ({record.code}): {reasons[0]}")
+    rebuild = remedies.rebuild(f"FLASH_ATTN_CUDA_ARCHS={gpu.sm}")
+    fix = f"run `{remedies.FETCH}`; or, {rebuild}"
+    raise NoLibrary(
+        f"flash-attn has no kernels for the {gpu}",
+        *(refusals or ["This copy was installed without a kernel library."]),
+        fix="correct or unset FLASH_ATTN_LIBRARY" if settings.library else fix,
+    )
+
+
+def find_library(gpu: Gpu, driver: Driver | None, settings: Settings | None = None) -> Library:
+    """The library to load for this GPU, fetched first if that is needed and allowed."""
+    settings = settings or Settings()
+    try:
+        return find_at_hand(gpu, driver, settings)
+    except NoLibrary:
+        if settings.library or not settings.auto_fetch:
+            raise
+    from flash_attn_dist.fetch import fetch_library  # imports requests, which is slow
+
+    fetch_library([gpu], driver, settings)
+    return find_at_hand(gpu, driver, settings)

@@ -1,0 +1,13 @@
+"""The commands that messages recommend. None may lead to the other flash-attn, on PyPI."""
+
+from __future__ import annotations
+
+# pip and uv would otherwise reuse a wheel that they built under other settings.
+REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir ."
+FETCH = "python -m flash_attn_dist fetch"
+
+
+def rebuild(*assignments: str) -> str:
+    """How to compile again, with these NAME=value settings."""
+    command = " ".join(["FLASH_ATTENTION_FORCE_BUILD=1", *assignments, REINSTALL])
+    return f"in this release's source folder, run `{command}`"

@@ -1,0 +1,169 @@
+"""Every environment variable, declared once. Parsing, docs and "did you mean" come from here."""
+
+from __future__ import annotations
+
+import difflib
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from flash_attn_dist import values
+from flash_attn_dist.errors import Problem
+
+T = TypeVar("T")
+
+BACKENDS = ("auto", "hopper", "portable", "portable-99k", "triton", "reference")
+DISABLE_PREFIX = "FLASH_ATTENTION_DISABLE_"
+FEATURES = (
+    *("BACKWARD", "SPLIT", "LOCAL", "PAGEDKV", "APPENDKV", "VARLEN", "CLUSTER", "PACKGQA"),
+    *("SOFTCAP", "DROPOUT", "ALIBI", "FP16", "FP8", "SM80"),
+    *("HDIM64", "HDIM96", "HDIM128", "HDIM192", "HDIM256", "HDIMDIFF64", "HDIMDIFF192"),
+)
+
+
+@dataclass(frozen=True)
+class Setting(Generic[T]):
+    """A value with one or more names, of which the first that is set counts."""
+
+    names: tuple[str, ...]
+    parse: Callable[[str], T]
+    default: T
+    meaning: str
+
+    def source(self, environ: Mapping[str, str]) -> str | None:
+        return next((name for name in self.names if values.unquote(environ.get(name, ""))), None)
+
+    def read(self, environ: Mapping[str, str]) -> T:
+        name = self.source(environ)
+        if name is None:
+            return self.default
+        text = values.unquote(environ[name])
+        try:
+            return self.parse(text)
+        except ValueError as expected:
+            raise Problem(
+                f"{name}={text[:80]!r} is not a valid setting", fix=f"set it to {expected}"
+            ) from None
+
+    def __get__(self, settings: Settings, owner: type) -> T:
+        return self.read(settings.environ)
+
+
+def _flag(name: str, meaning: str) -> Setting[bool]:
+    return Setting((name,), values.boolean, False, meaning)
+
+
+def _optional(names: str, parse: Callable[[str], T], meaning: str) -> Setting[T | None]:
+    return Setting(tuple(names.split()), parse, None, meaning)
+
+
+_DISABLE = {name: _flag(DISABLE_PREFIX + name, "Leave these kernels out.") for name in FEATURES}
+
+
+class Settings:
+    """A view of an environment. A value is parsed when read, so only its users can fail on it."""
+
+    # What to build
+    archs = _optional(
+        "FLASH_ATTN_CUDA_ARCHS TORCH_CUDA_ARCH_LIST", values.words, "The GPUs to build for."
+    )
+    build_target = Setting(
+        ("BUILD_TARGET",),
+        values.choice("auto", "cuda", "rocm"),
+        "auto",
+        "`rocm` makes a pure wheel, which runs on Triton; `auto` goes by the GPUs present.",
+    )
+    triton_amd = _flag("FLASH_ATTENTION_TRITON_AMD_ENABLE", "Use the Triton family.")
+    amd_archs = _optional("GPU_ARCHS", values.words, "AMD targets. Triton compiles at first use.")
+    force_build = _flag("FLASH_ATTENTION_FORCE_BUILD", "Never fetch a prebuilt wheel.")
+    skip_build = _flag("FLASH_ATTENTION_SKIP_CUDA_BUILD", "Never compile.")
+    offline = _flag("FLASH_ATTENTION_OFFLINE_BUILD", "Use no network.")
+    force_cxx11_abi = _flag("FLASH_ATTENTION_FORCE_CXX11_ABI", "No effect: the interface is C.")
+    local_version = _optional(
+        "FLASH_ATTN_LOCAL_VERSION",
+        values.matching(r"[A-Za-z0-9]+([._-][A-Za-z0-9]+)*", "letters, digits and dots"),
+        "A label to append to the wheel's version.",
+    )
+
+    # How to build it
+    cuda_home = _optional("CUDA_HOME CUDA_PATH", values.path, "The CUDA toolkit to use.")
+    cxx = _optional("CXX", values.command, "The host C++ compiler.")
+    launcher = _optional(
+        "FLASH_ATTN_COMPILER_LAUNCHER", values.command, "Runs each compile: ccache, sccache."
+    )
+    max_jobs = _optional("MAX_JOBS", values.integer(1), "The most compilers to run at once.")
+    nvcc_threads = Setting(
+        ("NVCC_THREADS",), values.integer(0), 1, "Threads for each nvcc; 0 is one for each CPU."
+    )
+    cutlass_dir = _optional("FLASH_ATTN_CUTLASS_DIR", values.path, "CUTLASS, for offline builds.")
+    cache_setting = _optional(
+        "FLASH_ATTN_CACHE_DIR", values.path, "Holds objects, logs and fetched libraries."
+    )
+
+    # How to label it
+    platform_tag = _optional(
+        "FLASH_ATTN_PLATFORM_TAG",
+        values.matching(r"[a-z0-9_]+", "a wheel platform tag, such as manylinux_2_28_aarch64"),
+        "The wheel's platform, for release and cross builds.",
+    )
+    cudart_dir = _optional(
+        "FLASH_ATTN_CUDART_DIR", values.path, "Holds a cross build's `libcudart_static.a`."
+    )
+    stamp_file = _optional(
+        "FLASH_ATTN_STAMP", values.path, "The release stamp to put in the wheel."
+    )
+
+    # Fetching and running
+    wheel_url = _optional("FLASH_ATTN_WHEEL_URL", str, "A release's mirror: a URL or a folder.")
+    auto_fetch = _flag("FLASH_ATTN_AUTO_FETCH", "Let the first GPU call fetch a missing library.")
+    library = _optional(
+        "FLASH_ATTN_LIBRARY", values.path, "Load this library file, whatever its sources."
+    )
+    backend = Setting(
+        ("FLASH_ATTN_BACKEND",), values.choice(*BACKENDS), "auto", "Force a kernel family."
+    )
+
+    def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
+        self.environ = environ
+
+    @property
+    def disabled(self) -> frozenset[str]:
+        """The suffixes of the FLASH_ATTENTION_DISABLE_ flags that are on."""
+        return frozenset(name for name, flag in _DISABLE.items() if flag.read(self.environ))
+
+    @property
+    def cache_dir(self) -> Path:
+        base = self.environ.get("XDG_CACHE_HOME") or self.environ.get("LOCALAPPDATA") or "~/.cache"
+        return self.cache_setting or values.path(base) / "flash-attn"
+
+    def source(self, attribute: str) -> str | None:
+        """The variable that gave this attribute its value, or None if that is the default."""
+        return DECLARED[attribute].source(self.environ)
+
+    def check(self) -> list[str]:
+        """Raise for any bad value; return a warning for each unknown FLASH_ATT* name."""
+        for setting in DECLARED.values():
+            setting.read(self.environ)
+        ours = (name for name in sorted(self.environ) if name.upper().startswith("FLASH_ATT"))
+        return [
+            f"{name} is not a setting and has no effect; did you mean {_nearest(name)}?"
+            for name in ours
+            if name not in NAMES
+        ]
+
+
+DECLARED = {key: value for key, value in vars(Settings).items() if isinstance(value, Setting)}
+DECLARED |= _DISABLE
+NAMES = tuple(name for setting in DECLARED.values() for name in setting.names)
+
+
+def _nearest(name: str) -> str:
+    """Compares what follows the prefix, since the two prefixes are easily mixed up."""
+
+    def tail(full: str) -> str:
+        return full.upper().removeprefix("FLASH_ATTENTION_").removeprefix("FLASH_ATTN_")
+
+    known = {tail(full): full for full in NAMES}
+    return known[difflib.get_close_matches(tail(name), known, n=1, cutoff=0)[0]]
