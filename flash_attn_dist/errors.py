@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class Problem(RuntimeError):
@@ -14,3 +16,12 @@ class Problem(RuntimeError):
         self.what = what
         self.causes = causes
         self.fix = fix
+
+
+@contextmanager
+def exit_on_problem() -> Iterator[None]:
+    """Wraps an entry point, so that a Problem becomes one message and exit status 1."""
+    try:
+        yield
+    except Problem as problem:
+        raise SystemExit(f"error: {problem}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Mapping
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
@@ -15,18 +16,24 @@ def source_files(root: Path) -> dict[str, Path]:
     """The files that decide what a library does, by name, without editors' leftovers."""
     found = (file for file in (root / "csrc").rglob("[!.]*") if file.suffix in _SUFFIXES)
     files = [*found, root / "flash_attn_dist/kernels.py"]
-    return dict(sorted((file.relative_to(root).as_posix(), file) for file in files))
+    return {file.relative_to(root).as_posix(): file for file in files}
 
 
-def content_digest(file: Path) -> str:
-    """Ignores line endings, which git changes on Windows."""
-    return hashlib.sha256(file.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+def digest_contents(contents: Mapping[str, bytes]) -> str:
+    """Names these files by their names and bytes. Ignores line endings, which git may change."""
+    total = hashlib.sha256()
+    for name, content in sorted(contents.items()):
+        total.update(name.encode() + hashlib.sha256(content.replace(b"\r\n", b"\n")).digest())
+    return total.hexdigest()[:16]
+
+
+def digest(files: Mapping[str, Path]) -> str:
+    return digest_contents({name: file.read_bytes() for name, file in files.items()})
 
 
 def source_fingerprint(root: Path) -> str:
     """The fingerprint of a checkout or an unpacked sdist."""
-    lines = (f"{content_digest(file)} {name}\n" for name, file in source_files(root).items())
-    return hashlib.sha256("".join(lines).encode()).hexdigest()[:16]
+    return digest(source_files(root))
 
 
 def package_fingerprint() -> str:

@@ -111,9 +111,6 @@ class Settings:
     cudart_dir = _optional(
         "FLASH_ATTN_CUDART_DIR", values.path, "Holds a cross build's `libcudart_static.a`."
     )
-    stamp_file = _optional(
-        "FLASH_ATTN_STAMP", values.path, "The release stamp to put in the wheel."
-    )
 
     # Fetching and running
     wheel_url = _optional("FLASH_ATTN_WHEEL_URL", str, "A release's mirror: a URL or a folder.")
