@@ -1,0 +1,81 @@
+"""Attention over a cache of keys and values, for serving."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from flash_attn.core.arguments import cache_lengths, window
+from flash_attn.core.attend import infer
+from flash_attn.core.request import Request
+
+
+def flash_attn_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor | None = None,
+    v: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    cache_seqlens: int | Tensor | None = None,
+    cache_batch_idx: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    block_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    alibi_slopes: Tensor | None = None,
+    num_splits: int = 0,
+    return_softmax_lse: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+) -> Any:
+    """Append k and v to the cache in place, then attend over it. There is no backward pass.
+
+    It never waits for the GPU, so it can be captured in a CUDA graph. Arguments that are not
+    listed here are those of `flash_attn_func`.
+
+    Args:
+        q: (batch, seqlen_q, heads, dim).
+        k_cache: (rows, room, kv_heads, dim), or (pages, page_size, kv_heads, dim).
+        v_cache: laid out as k_cache.
+        k: (batch, seqlen_new, kv_heads, dim), written at `cache_seqlens`; what does not fit is
+            dropped.
+        v: laid out as k.
+        rotary_cos: (positions, rotary_dim / 2), to turn the new keys and the queries.
+        rotary_sin: laid out as rotary_cos.
+        cache_seqlens: (batch) lengths before the append, or one for all. They are not advanced.
+        cache_batch_idx: (batch) the cache row of each sequence.
+        cache_leftpad: (batch) where each sequence's keys start; lengths count this pad.
+        block_table: (batch, pages_per_sequence) page numbers.
+        rotary_interleaved: pair neighbouring features, rather than the two halves.
+        num_splits: into how many parts the keys are split; 0 chooses.
+        return_softmax_lse: return (out, lse) instead of out.
+    """
+    left, right = window(causal, window_size)
+    request = Request(
+        q,
+        k_cache,
+        v_cache,
+        softmax_scale,
+        left,
+        right,
+        softcap,
+        alibi_slopes,
+        s_aux,
+        splits=num_splits,
+        seqused_k=cache_lengths(cache_seqlens, q),
+        leftpad_k=cache_leftpad,
+        batch_index=cache_batch_idx,
+        page_table=block_table,
+        k_new=k,
+        v_new=v,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        rotary_interleaved=rotary_interleaved,
+    )
+    out, lse = infer(request, return_softmax_lse)
+    return (out, lse) if return_softmax_lse else out

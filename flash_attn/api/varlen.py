@@ -1,0 +1,109 @@
+"""Attention over sequences of different lengths, packed along one axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from flash_attn.api.results import training_result
+from flash_attn.core.arguments import packed_kv, packed_qkv, set_sequences, window
+from flash_attn.core.request import Request
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+    *,
+    s_aux: Tensor | None = None,
+) -> Any:
+    """`flash_attn_func` over packed sequences. Rows outside every sequence give zeros.
+
+    Args:
+        q: (total_q, heads, dim).
+        k: (total_k, kv_heads, dim), or (pages, page_size, kv_heads, dim) with `block_table`.
+        v: laid out as k.
+        cu_seqlens_q: (batch + 1) offsets at which the sequences start, and the last one ends.
+        cu_seqlens_k: the same for k and v.
+        max_seqlen_q: the longest length, or an upper bound. It only tunes the launch.
+        max_seqlen_k: the same for k and v.
+        block_table: (batch, pages_per_sequence) page numbers; forward only.
+
+    Returns:
+        out, (total_q, heads, value_dim). The LSE is fp32, (heads, total_q).
+    """
+    left, right = window(causal, window_size)
+    request = Request(
+        q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
+    )
+    set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    request.page_table = block_table
+    return training_result(request, return_attn_probs)
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int | Tensor,
+    max_seqlen_k: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+) -> Any:
+    """`flash_attn_varlen_func` with kv as (total_k, 2, kv_heads, dim). Nothing is copied."""
+    packing = packed_kv(q, kv)
+    q, k, v = packing.views()
+    left, right = window(causal, window_size)
+    request = Request(
+        q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
+    )
+    set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return training_result(request, return_attn_probs, packing)
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int | Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
+) -> Any:
+    """`flash_attn_varlen_func` with qkv as (total, 3, heads, dim). Nothing is copied."""
+    packing = packed_qkv(qkv)
+    q, k, v = packing.views()
+    left, right = window(causal, window_size)
+    request = Request(
+        q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
+    )
+    set_sequences(request, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    return training_result(request, return_attn_probs, packing)

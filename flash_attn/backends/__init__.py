@@ -1,0 +1,1 @@
+"""The families of kernels. `selection.Backend` says what each provides."""

@@ -1,0 +1,72 @@
+"""Stand-ins for tensors that the library cannot address: misaligned, or with an odd head size."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from flash_attn.backends.native import abi
+from flash_attn.core.request import Backprop, Request, Sizes
+
+
+class Staging:
+    """A call's tensors as the library accepts them. Only those that need it are copied."""
+
+    def __init__(self, request: Request, sizes: Sizes) -> None:
+        self._mask = abi.stride_mask(request.q)
+        self._written: list[tuple[Tensor, Tensor]] = []
+        self.sizes = replace(
+            sizes, head_dim=self._padded(sizes.head_dim), value_dim=self._padded(sizes.value_dim)
+        )
+        cache = self._input if request.k_new is None else self.output
+        self.request = replace(
+            request, q=self._input(request.q), k=cache(request.k), v=cache(request.v)
+        )
+        if request.k_new is not None and request.v_new is not None:
+            self.request.k_new = self._input(request.k_new)
+            self.request.v_new = self._input(request.v_new)
+        cos, sin = request.rotary_cos, request.rotary_sin
+        if cos is not None and sin is not None and cos.dtype not in abi.ROTARY_DTYPES:
+            # Within [-1, 1], fp16 is the finer of the two.
+            self.request.rotary_cos, self.request.rotary_sin = cos.half(), sin.half()
+
+    def backprop(self, backprop: Backprop) -> Backprop:
+        """The stand-ins of a backward pass."""
+        return replace(
+            backprop,
+            out=self._input(backprop.out),
+            dout=self._input(backprop.dout),
+            dq=self.output(backprop.dq),
+            dk=self.output(backprop.dk),
+            dv=self.output(backprop.dv),
+        )
+
+    def output(self, tensor: Tensor) -> Tensor:
+        """A stand-in that `write_back` copies to `tensor`. It starts out equal to it."""
+        staged = self._input(tensor)
+        if staged.data_ptr() != tensor.data_ptr():
+            self._written.append((tensor, staged))
+        return staged
+
+    def write_back(self) -> None:
+        """Call after the launch."""
+        for tensor, staged in self._written:
+            tensor.copy_(staged[..., : tensor.shape[-1]])
+
+    def _padded(self, dim: int) -> int:
+        return (dim + self._mask) & ~self._mask
+
+    def _input(self, tensor: Tensor) -> Tensor:
+        *lead, dim = tensor.shape
+        if dim == self._padded(dim):
+            # PyTorch leaves any stride on an axis of extent one, which is no reason to copy.
+            strides = [
+                s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
+            ]
+            view = tensor.as_strided(tensor.shape, strides)
+            if abi.fits(view, self._mask):
+                return view
+        staged = tensor.new_empty((*lead, self._padded(dim)))
+        staged[..., :dim] = tensor
+        staged[..., dim:].view(torch.uint8).zero_()
+        return staged

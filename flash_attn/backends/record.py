@@ -1,0 +1,34 @@
+"""Lets a caller ask which kernels serve its requests."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+
+class Kernel(NamedTuple):
+    """The main kernel of one pass."""
+
+    family: str  # hopper, portable, portable-99k, triton or reference
+    direction: Literal["forward", "backward"]
+    name: str
+
+
+# Shared by all threads, because autograd runs a GPU's backward pass on one of its own.
+recordings: dict[int, list[Kernel]] = {}
+
+
+@contextmanager
+def record_kernels() -> Iterator[list[Kernel]]:
+    """A list that gains a `Kernel` for each pass that this process runs inside the block."""
+    kernels: list[Kernel] = []
+    recordings[id(kernels)] = kernels
+    try:
+        yield kernels
+    finally:
+        del recordings[id(kernels)]
+
+
+def note(kernel: Kernel) -> None:
+    """For backends. One that has to work to learn the name tests `recordings` first."""
+    for kernels in list(recordings.values()):
+        kernels.append(kernel)

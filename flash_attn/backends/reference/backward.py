@@ -1,0 +1,53 @@
+"""The backward pass, which recomputes each tile's weights from the LSE."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from flash_attn.backends import record
+from flash_attn.backends.reference.precision import full_precision
+from flash_attn.backends.reference.sequences import Group, groups
+from flash_attn.backends.reference.tiles import Tiles
+from flash_attn.core.request import Backprop, Request, Sizes
+
+
+def backward(request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) -> None:
+    """See `Backend`. Empty tensors are welcome here."""
+    record.note(record.Kernel("reference", "backward", "reference_backward"))
+    with full_precision(delta.device):
+        delta.copy_((backprop.dout.float() * backprop.out).sum(-1).mT)
+        if backprop.dlse is not None:
+            delta -= backprop.dlse
+        for gradient in (backprop.dq, backprop.dk, backprop.dv):
+            gradient.zero_()
+        for group in groups(request, sizes):
+            _backward_of(group, request, sizes, backprop, delta)
+
+
+def _backward_of(
+    group: Group, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor
+) -> None:
+    tiles = Tiles(request, sizes, group)
+    dout, lse, delta = (
+        tiles.split_heads(group.queries.of(tensor)).float()
+        for tensor in (backprop.dout, backprop.lse.mT[..., None], delta.mT[..., None])
+    )
+    lse = lse.masked_fill(lse == -math.inf, math.inf)  # either marks a row with no key
+    dq, dk, dv = (torch.zeros_like(tensor) for tensor in (tiles.q, tiles.k, tiles.v))
+    for rows in tiles.query_blocks():
+        q_rows, dout_rows = tiles.q[..., rows, :], dout[..., rows, :]
+        for columns in tiles.key_blocks(rows):
+            logits = tiles.logits(rows, columns)
+            weights = (tiles.scores(logits, rows, columns) - lse[..., rows, :]).exp()
+            dweights = tiles.drop(dout_rows @ tiles.v[..., columns, :].mT, rows, columns)
+            dlogits = weights * (dweights - delta[..., rows, :]) * sizes.scale
+            if request.softcap:
+                dlogits *= 1 - (logits / request.softcap).square()
+            dropped = tiles.drop(weights, rows, columns)
+            dq[..., rows, :] += dlogits @ tiles.k[..., columns, :]
+            dk[..., columns, :] += (dlogits.mT @ q_rows).sum(2, keepdim=True)
+            dv[..., columns, :] += (dropped.mT @ dout_rows).sum(2, keepdim=True)
+    tiles.split_heads(group.queries.of(backprop.dq)).copy_(dq)
+    tiles.split_heads(group.keys.of(backprop.dk)).copy_(dk)
+    tiles.split_heads(group.keys.of(backprop.dv)).copy_(dv)

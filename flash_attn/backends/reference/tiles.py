@@ -1,0 +1,92 @@
+"""The scores of one group of sequences, a tile at a time."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from flash_attn.backends.reference import dropout
+from flash_attn.backends.reference.sequences import Group
+from flash_attn.core.request import Request, Sizes
+
+_TILE = 256  # queries, and keys
+
+
+def _blocks(start: int, stop: int) -> Iterator[slice]:
+    return (slice(first, min(first + _TILE, stop)) for first in range(start, stop, _TILE))
+
+
+class Tiles:
+    """Tensors here are fp32 with axes (sequence, KV head, head of its group, row, dim or key)."""
+
+    def __init__(self, request: Request, sizes: Sizes, group: Group) -> None:
+        self._request, self._sizes, self._sequences = request, sizes, group.sequences
+        self.q = self._operand(group.queries.of(request.q), request.q_descale)
+        self.k = self._operand(group.keys.of(request.k), request.k_descale)
+        self.v = self._operand(group.keys.of(request.v), request.v_descale)
+        self._queries, self._keys = len(group.queries.rows), len(group.keys.rows)
+        # Bounded sides are capped, so that a window of sys.maxsize cannot overflow.
+        reach = self._queries + self._keys
+        self._left, self._right = (
+            reach if side < 0 else min(side, reach)
+            for side in (request.window_left, request.window_right)
+        )
+
+    def split_heads(self, tensor: Tensor) -> Tensor:
+        """A view of (sequence, row, head, ...) with this class's axes."""
+        return tensor.unflatten(2, (self._sizes.kv_heads, -1)).movedim(1, 3)
+
+    def query_blocks(self) -> Iterator[slice]:
+        """The rows of each tile."""
+        return _blocks(0, self._queries)
+
+    def key_blocks(self, rows: slice) -> Iterator[slice]:
+        """The columns of those tiles of these rows that lie in the window."""
+        shift = self._keys - self._queries
+        first, end = rows.start + shift - self._left, rows.stop + shift + self._right
+        return _blocks(max(first, 0), min(end, self._keys))
+
+    def logits(self, rows: slice, columns: slice) -> Tensor:
+        """Scaled and capped products."""
+        logits = self.q[..., rows, :] @ self.k[..., columns, :].mT * self._sizes.scale
+        softcap = self._request.softcap
+        return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+    def scores(self, logits: Tensor, rows: slice, columns: slice) -> Tensor:
+        """The logits with ALiBi, and -inf where a key is hidden."""
+        request = self._request
+        diagonal = self._indices(rows)[:, None] + (self._keys - self._queries)
+        key = self._indices(columns)
+        ahead = key - diagonal
+        if request.alibi_slopes is not None:
+            slopes = request.alibi_slopes.expand(self._sizes.batch, -1)[self._sequences]
+            logits = logits - self._per_head(slopes) * ahead.abs()
+        hidden = (ahead < -self._left) | (ahead > self._right)
+        if request.chunk > 0:
+            hidden |= key // request.chunk != diagonal // request.chunk
+        return logits.masked_fill(hidden, -math.inf)
+
+    def kept(self, rows: slice, columns: slice) -> Tensor:
+        """Which weights dropout keeps."""
+        request, heads = self._request, self._sizes.heads
+        assert request.rng_state is not None
+        head = self._indices(slice(self._sequences.start * heads, self._sequences.stop * heads))
+        query, key = self._indices(rows)[:, None], self._indices(columns)
+        head = self._per_head(head.view(-1, heads))
+        return dropout.kept(request.dropout, request.rng_state, head, query, key)
+
+    def drop(self, tile: Tensor, rows: slice, columns: slice) -> Tensor:
+        """The tile after dropout."""
+        share = self._request.dropout
+        return tile * self.kept(rows, columns) / (1 - share) if share else tile
+
+    def _operand(self, tensor: Tensor, descale: Tensor | None) -> Tensor:
+        tensor = self.split_heads(tensor).float().contiguous()
+        return tensor if descale is None else tensor * self._per_head(descale[self._sequences])
+
+    def _per_head(self, values: Tensor) -> Tensor:
+        return values.unflatten(1, (self._sizes.kv_heads, -1))[..., None, None]
+
+    def _indices(self, block: slice) -> Tensor:
+        return torch.arange(block.start, block.stop, device=self.q.device)

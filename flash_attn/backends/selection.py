@@ -1,0 +1,110 @@
+"""Chooses the family of kernels that serves a device and dtype."""
+
+import importlib
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Protocol, cast
+
+import torch
+from torch import Tensor
+
+from flash_attn.backends import reference
+from flash_attn.backends.native import Native, gpu_of
+from flash_attn.core.request import Backprop, Request, Sizes
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.settings import BACKENDS, Settings
+
+_FIRST_NATIVE_SM = 80
+_FIRST_TRITON_SM = 70
+_forced: str | None = None
+
+
+class Backend(Protocol):
+    """A family of kernels; a module will do.
+
+    It gets a request that `check` has passed, none of whose q, k and v is empty, and fills the
+    tensors that it is given as `csrc/include/flash_attn.h` says. It tells `record` what ran.
+    """
+
+    def forward(self, request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None) -> None:
+        """Append, if asked to; then fill `out`, and `lse` if there is one. Both are contiguous."""
+
+    def backward(self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) -> None:
+        """Fill dq, dk, dv and `delta`. The last, lse and dlse are contiguous."""
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Inside the block, the whole process acts as if FLASH_ATTN_BACKEND were `name`."""
+    global _forced
+    if name not in BACKENDS:
+        raise Problem(f"there is no backend {name!r}", fix=f"name one of {', '.join(BACKENDS)}")
+    previous, _forced = _forced, name
+    select.cache_clear()
+    try:
+        yield
+    finally:
+        _forced = previous
+        select.cache_clear()
+
+
+@cache
+def select(device: torch.device, dtype: torch.dtype) -> Backend:
+    """The backend for such tensors. The environment is read when they are first seen."""
+    name = _forced or Settings().backend
+    if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
+        return _triton()
+    if name == "reference" or device.type != "cuda":
+        return reference
+    if dtype == torch.float32:
+        raise Problem(
+            "on a GPU, q, k and v must be float16 or bfloat16, not float32",
+            fix="cast them, use torch.autocast, or set FLASH_ATTN_BACKEND=reference (slow)",
+        )
+    if name == "triton" or (name == "auto" and prefers_triton()):
+        return _triton()
+    if torch.version.hip:
+        raise Problem(f"the {name} kernels are for NVIDIA GPUs", fix="unset FLASH_ATTN_BACKEND")
+    if name == "auto" and gpu_of(device).sm < _FIRST_NATIVE_SM:
+        return _for_old_gpu(device, dtype)
+    return Native(device, name)
+
+
+def prefers_triton() -> bool:
+    """Whether this process uses the Triton family unless told otherwise."""
+    return bool(torch.version.hip) or Settings().triton_amd
+
+
+def _triton() -> Backend:
+    try:
+        return cast(Backend, importlib.import_module("flash_attn.backends.triton"))
+    except ImportError as error:
+        raise Problem(
+            f"the triton backend cannot be loaded: {error}",
+            fix="reinstall torch, which brings its own Triton, or set FLASH_ATTN_BACKEND=reference",
+        ) from error
+
+
+def _for_old_gpu(device: torch.device, dtype: torch.dtype) -> Backend:
+    gpu = gpu_of(device)
+    backend: Backend = reference
+    if gpu.sm < _FIRST_TRITON_SM:
+        reason = "Triton does not support it either"
+    elif dtype != torch.float16:
+        reason = "Triton can use it only in float16"
+    else:
+        try:
+            backend, reason = _triton(), "it compiles at first use"
+        except Problem as missing:
+            reason = missing.what
+    name = "reference" if backend is reference else "triton"
+    _warn_once(f"the {gpu} predates flash-attn's CUDA kernels; using the {name} backend ({reason})")
+    return backend
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""The one path that every interface takes: request, checks, autograd, backend."""

@@ -1,0 +1,79 @@
+"""Translations of arguments that several interfaces share."""
+
+from collections.abc import Sequence
+from operator import index
+
+import torch
+from torch import Tensor
+
+from flash_attn.core.autograd import Packing
+from flash_attn.core.request import Request
+from flash_attn_dist.errors import Problem
+
+
+def window(causal: bool, window_size: Sequence[int]) -> tuple[int, int]:
+    """How far a query sees to its left and to its right."""
+    try:
+        left, right = window_size
+        return index(left), 0 if causal else index(right)
+    except (TypeError, ValueError):
+        raise Problem(
+            f"window_size must be two integers (left, right), not {window_size!r}",
+            fix="use -1 for a side that is unbounded",
+        ) from None
+
+
+def set_sequences(
+    request: Request,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | Tensor | None,
+    max_seqlen_k: int | Tensor | None,
+) -> None:
+    """Say where the request's packed sequences lie."""
+    request.cu_seqlens_q, request.max_seqlen_q = cu_seqlens_q, _length_hint(max_seqlen_q)
+    request.cu_seqlens_k, request.max_seqlen_k = cu_seqlens_k, _length_hint(max_seqlen_k)
+
+
+def _length_hint(max_seqlen: int | Tensor | None) -> int:
+    """No result depends on the longest length, so one in a tensor is not worth waiting for."""
+    return 0 if max_seqlen is None or isinstance(max_seqlen, Tensor) else max_seqlen
+
+
+def cache_lengths(
+    cache_seqlens: int | Tensor | None, q: Tensor, cu_seqlens_q: Tensor | None = None
+) -> Tensor | None:
+    """One length for each sequence, also where the caller gave one for all."""
+    if not isinstance(cache_seqlens, (int, torch.SymInt, Tensor)):
+        return cache_seqlens
+    batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    if isinstance(cache_seqlens, Tensor):
+        return cache_seqlens if cache_seqlens.dim() else cache_seqlens.expand(batch)
+    return torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
+
+
+def packed_qkv(qkv: Tensor) -> Packing:
+    """q, k and v as the slices of (..., 3, heads, dim)."""
+    _check_stack("qkv", qkv, 3)
+    return Packing((qkv,), _unpack_qkv)
+
+
+def packed_kv(q: Tensor, kv: Tensor) -> Packing:
+    """k and v as the slices of (..., 2, heads, dim)."""
+    _check_stack("kv", kv, 2)
+    return Packing((q, kv), _unpack_kv)
+
+
+def _unpack_qkv(qkv: Tensor) -> Sequence[Tensor]:
+    return qkv.unbind(-3)
+
+
+def _unpack_kv(q: Tensor, kv: Tensor) -> Sequence[Tensor]:
+    return q, *kv.unbind(-3)
+
+
+def _check_stack(name: str, tensor: Tensor, count: int) -> None:
+    if tensor.dim() < 4 or tensor.shape[-3] != count:
+        raise Problem(
+            f"{name} must have shape (..., {count}, heads, dim), not {tuple(tensor.shape)}"
+        )

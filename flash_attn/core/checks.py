@@ -1,0 +1,99 @@
+"""Checks of q, k, v and the numeric options. Nothing here reads a tensor's values."""
+
+import math
+from typing import NoReturn
+
+import torch
+
+from flash_attn.core.features import prepare_features
+from flash_attn.core.request import Request, Sizes
+from flash_attn_dist.errors import Problem
+
+MAX_HEAD_DIM = 256
+_DTYPES = frozenset({torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn})
+
+
+def check(request: Request) -> Sizes:
+    """Refuse a bad request; give a good one's optional tensors the form that backends expect."""
+    q, k, v = request.q, request.k, request.v
+    dtype, device = q.dtype, q.device
+    if k.dtype is not dtype or v.dtype is not dtype or dtype not in _DTYPES:
+        raise Problem(
+            "q, k and v must share one dtype (float16, bfloat16, float32 or float8_e4m3fn), "
+            f"but they are {dtype}, {k.dtype} and {v.dtype}",
+            fix="cast them, for example with .to(torch.bfloat16)",
+        )
+    if k.device != device or v.device != device:
+        raise Problem(
+            f"q, k and v must be on one device, but they are on {device}, {k.device} and {v.device}"
+        )
+    if not 0 <= request.dropout < 1:
+        raise Problem(f"dropout_p must be at least 0 and below 1, not {request.dropout}")
+    if not 0 <= request.softcap < math.inf:
+        raise Problem(f"softcap must be positive, or 0 for none, not {request.softcap}")
+    sizes = _measure(request)
+    prepare_features(request, sizes)
+    return sizes
+
+
+def _measure(request: Request) -> Sizes:
+    q_shape, k_shape, v_shape = request.q.shape, request.k.shape, request.v.shape
+    try:
+        if request.cu_seqlens_q is None:
+            batch, q_rows, heads, head_dim = q_shape
+        else:
+            q_rows, heads, head_dim = q_shape
+            batch = request.cu_seqlens_q.numel() - 1
+        if request.cu_seqlens_k is None or request.page_table is not None:
+            k_batches, k_rows, kv_heads, key_dim = k_shape
+            v_batches, v_rows, v_heads, value_dim = v_shape
+        else:
+            k_rows, kv_heads, key_dim = k_shape
+            v_rows, v_heads, value_dim = v_shape
+            k_batches = v_batches = 1
+    except ValueError:
+        _refuse_axes(request)
+    if v_batches != k_batches or v_rows != k_rows or v_heads != kv_heads:
+        _refuse_shapes(request, "k and v must agree in every axis but the last")
+    if key_dim != head_dim:
+        _refuse_shapes(request, "q and k must have the same head size")
+    if not (0 < head_dim <= MAX_HEAD_DIM and 0 < value_dim <= MAX_HEAD_DIM):
+        _refuse_shapes(request, f"the head size must be between 1 and {MAX_HEAD_DIM}")
+    if heads and (not kv_heads or heads % kv_heads):
+        _refuse_shapes(request, "the number of heads in q must be a multiple of that in k and v")
+
+    k_room = k_rows
+    if request.page_table is not None:
+        k_room *= request.page_table.numel() // max(batch, 1)
+    elif k_batches != batch and request.cu_seqlens_k is None and request.batch_index is None:
+        is_cache_with_spare_rows = request.seqused_k is not None and k_batches > batch
+        if not is_cache_with_spare_rows:
+            _refuse_shapes(request, f"k and v must have one row for each of the {batch} sequences")
+    max_q, max_k, scale = request.max_seqlen_q, request.max_seqlen_k, request.scale
+    return Sizes(
+        batch,
+        heads,
+        kv_heads,
+        head_dim,
+        value_dim,
+        q_rows,
+        k_rows,
+        k_batches,
+        max_q if max_q > 0 else q_rows,
+        max_k if max_k > 0 else k_room,
+        head_dim**-0.5 if scale is None else scale,
+    )
+
+
+def _refuse_axes(request: Request) -> NoReturn:
+    dense, packed = "(batch, seqlen, heads, dim)", "(total, heads, dim)"
+    q_axes = dense if request.cu_seqlens_q is None else packed
+    k_axes = dense if request.cu_seqlens_k is None else packed
+    if request.page_table is not None:
+        k_axes = "(pages, page_size, heads, dim)"
+    _refuse_shapes(request, f"q must be {q_axes}, and k and v {k_axes}")
+
+
+def _refuse_shapes(request: Request, rule: str) -> NoReturn:
+    q, k, v = (tuple(tensor.shape) for tensor in (request.q, request.k, request.v))
+    raise Problem(f"{rule}, but q is {q}, k is {k} and v is {v}") from None

@@ -1,0 +1,158 @@
+"""Checks and conversions of a request's optional tensors.
+
+Afterwards lengths and pages are int32, slopes, sinks and descales are fp32, and the last axis of
+each is contiguous. A tensor that already is so is not copied.
+"""
+
+import torch
+from torch import Tensor
+
+from flash_attn.core.request import Request, Sizes
+from flash_attn_dist.errors import Problem
+
+_Shape = tuple[int | str, ...]  # an axis that is given by name may have any extent
+
+# How callers spell the fields that their interfaces name differently.
+_SPELLING = {
+    "sinks": "s_aux",
+    "seqused_k": "cache_seqlens (or seqused_k)",
+    "leftpad_k": "cache_leftpad (or leftpad_k)",
+    "batch_index": "cache_batch_idx",
+    "page_table": "block_table (or page_table)",
+    "k_new": "the new k",
+    "v_new": "the new v",
+    "cu_seqlens_new": "cu_seqlens_k_new",
+    "rotary_positions": "rotary_seqlens",
+}
+
+
+def prepare_features(request: Request, sizes: Sizes) -> None:
+    """Check and convert, in place, whichever optional tensors the request has."""
+    if request.cu_seqlens_q is not None:
+        if sizes.batch < 0:
+            raise Problem("cu_seqlens_q is empty, but must start with 0")
+        _indices(request, "cu_seqlens_q", (sizes.batch + 1,))
+    if request.cu_seqlens_k is not None:
+        _indices(request, "cu_seqlens_k", (sizes.batch + 1,))
+    if request.seqused_q is not None:
+        _indices(request, "seqused_q", (sizes.batch,))
+    if request.seqused_k is not None:
+        _indices(request, "seqused_k", (sizes.batch,))
+    if request.leftpad_k is not None:
+        _indices(request, "leftpad_k", (sizes.batch,))
+    if request.batch_index is not None or request.page_table is not None:
+        _cache_layout(request, sizes)
+    if request.alibi_slopes is not None:
+        _factors(request, "alibi_slopes", (sizes.heads,), (sizes.batch, sizes.heads))
+    if request.sinks is not None:
+        _factors(request, "sinks", (sizes.heads,))
+    if request.dropout:
+        request.rng_state = _tensor(request, "rng_state", (2,)).long().contiguous()
+    if request.k_new is not None or request.v_new is not None:
+        _new_rows(request, sizes)
+    if request.rotary_cos is not None or request.rotary_sin is not None:
+        _rotary(request, sizes)
+    if not (request.q_descale is request.k_descale is request.v_descale is None):
+        _descales(request, sizes)
+
+
+def _tensor(request: Request, field: str, *shapes: _Shape) -> Tensor:
+    """The field's value, once it is known to be a tensor beside q with one of these shapes."""
+    tensor, name = getattr(request, field), _SPELLING.get(field, field)
+    if not isinstance(tensor, Tensor):
+        raise Problem(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.device != request.q.device:
+        raise Problem(
+            f"{name} is on {tensor.device}, but q is on {request.q.device}",
+            fix="move it with .to(q.device)",
+        )
+    actual = tensor.shape
+    for shape in shapes:
+        if len(shape) == len(actual) and (
+            actual == shape
+            or all(isinstance(a, str) or a == b for a, b in zip(shape, actual, strict=True))
+        ):
+            return tensor
+    wanted = " or ".join(f"({', '.join(map(str, shape))})" for shape in shapes)
+    raise Problem(f"{name} must have shape {wanted}, not {tuple(actual)}")
+
+
+def _rows_contiguous(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def _indices(request: Request, field: str, shape: _Shape) -> Tensor:
+    tensor = _tensor(request, field, shape)
+    if tensor.dtype is torch.int64:
+        tensor = tensor.int()
+    elif tensor.dtype is not torch.int32:
+        name = _SPELLING.get(field, field)
+        raise Problem(f"{name} must be int32 or int64, not {tensor.dtype}")
+    tensor = _rows_contiguous(tensor)
+    setattr(request, field, tensor)
+    return tensor
+
+
+def _factors(request: Request, field: str, *shapes: _Shape) -> None:
+    setattr(request, field, _rows_contiguous(_tensor(request, field, *shapes).float()))
+
+
+def _cache_layout(request: Request, sizes: Sizes) -> None:
+    if request.batch_index is None:
+        _indices(request, "page_table", (sizes.batch, "pages_per_sequence"))
+        return
+    rows = _indices(request, "batch_index", (sizes.batch,))
+    if request.page_table is not None:  # the index then picks rows of the table
+        table = _indices(request, "page_table", ("rows", "pages_per_sequence"))
+        request.page_table = table.index_select(0, rows.clamp(0, table.shape[0] - 1))
+        request.batch_index = None
+    elif request.cu_seqlens_k is not None:
+        raise Problem("cache_batch_idx needs a cache with a batch axis, not packed keys")
+
+
+def _new_rows(request: Request, sizes: Sizes) -> None:
+    if request.seqused_k is None:
+        raise Problem(
+            "new k and v are given, but not where in the cache they belong",
+            fix="pass cache_seqlens",
+        )
+    lead: _Shape = (sizes.batch, "seqlen_new")
+    if request.cu_seqlens_new is not None:
+        _indices(request, "cu_seqlens_new", (sizes.batch + 1,))
+        lead = ("total_new",)
+    k_new = _tensor(request, "k_new", (*lead, sizes.kv_heads, sizes.head_dim))
+    v_new = _tensor(request, "v_new", (*k_new.shape[:-1], sizes.value_dim))
+    if not (k_new.dtype is v_new.dtype is request.k.dtype):
+        raise Problem(
+            f"the new k and v are {k_new.dtype} and {v_new.dtype}, "
+            f"but must be {request.k.dtype} as the cache is"
+        )
+
+
+def _rotary(request: Request, sizes: Sizes) -> None:
+    if request.k_new is None:
+        raise Problem(
+            "rotary_cos and rotary_sin turn new keys, but there are none",
+            fix="pass k and v, or turn q beforehand with apply_rotary_emb",
+        )
+    cos = _tensor(request, "rotary_cos", ("positions", "rotary_dim / 2"))
+    sin = _tensor(request, "rotary_sin", tuple(cos.shape))
+    if not (cos.shape[0] and 0 < 2 * cos.shape[1] <= sizes.head_dim):
+        raise Problem(
+            f"rotary_cos must have a row for each position and 1 to {sizes.head_dim // 2} columns "
+            f"(half the head size), but its shape is {tuple(cos.shape)}"
+        )
+    request.rotary_cos, request.rotary_sin = cos.contiguous(), sin.to(cos.dtype).contiguous()
+    if request.rotary_positions is not None:
+        _indices(request, "rotary_positions", (sizes.batch,))
+
+
+def _descales(request: Request, sizes: Sizes) -> None:
+    if request.q.dtype is not torch.float8_e4m3fn:
+        raise Problem(
+            f"q_descale, k_descale and v_descale are for float8_e4m3fn, but q is {request.q.dtype}",
+            fix="leave them out, or quantise q, k and v",
+        )
+    for field in ("q_descale", "k_descale", "v_descale"):
+        if getattr(request, field) is not None:
+            setattr(request, field, _tensor(request, field, (sizes.batch, sizes.kv_heads)).float())

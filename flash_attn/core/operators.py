@@ -1,0 +1,94 @@
+"""`execute` as PyTorch operators, for the compiler, export and dispatch modes.
+
+Each takes a request's fields in order, so the schemas follow from `Request` itself.
+"""
+
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash_attn.core import execute
+from flash_attn.core.checks import check
+from flash_attn.core.request import FIELDS, Backprop, Request
+
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    int: "SymInt",
+    float: "float",
+    float | None: "float?",
+    bool: "bool",
+}
+
+
+def schema_of(source: Callable[..., Any], mutates: Collection[str] = ()) -> str:
+    """The parameters of `source` in the dispatcher's notation."""
+    arguments = []
+    for name, parameter in inspect.signature(source).parameters.items():
+        kind = _SCHEMA_TYPES[parameter.annotation]
+        arguments.append(
+            f"{kind.replace('Tensor', f'Tensor({name}!)') if name in mutates else kind} {name}"
+        )
+    return ", ".join(arguments)
+
+
+def define(
+    name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
+) -> Callable[..., Any]:
+    """Register `flash_attn::<name>`. `fake` returns tensors of the right shapes and no values."""
+    qualified = f"flash_attn::{name}"
+    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
+    torch.library.impl(qualified, "default", real)
+    torch.library.register_fake(qualified, fake)
+    operator: Callable[..., Any] = getattr(torch.ops.flash_attn, name).default
+    return operator
+
+
+def flatten(request: Request) -> list[Any]:
+    """A request as an operator's arguments."""
+    return [getattr(request, name) for name in FIELDS]
+
+
+def _forward(*fields: Any) -> tuple[Tensor, Tensor | None]:
+    return execute.forward(Request(*fields))
+
+
+def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor]:
+    request = Request(*fields)
+    sizes = check(request)
+    return execute.new_out(request, sizes), execute.new_lse(request, sizes)
+
+
+def _backward(*fields: Any) -> Tensor:
+    return execute.backward(Request(*fields[: len(FIELDS)]), Backprop(*fields[len(FIELDS) :]))
+
+
+def _fake_backward(*fields: Any) -> Tensor:
+    return _fake_forward(*fields[: len(FIELDS)])[1]
+
+
+forward = define("forward", f"({schema_of(Request)}) -> (Tensor, Tensor)", _forward, _fake_forward)
+append_and_forward = define(
+    "append_and_forward",
+    f"({schema_of(Request, mutates=('k', 'v'))}) -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+)
+_backward_operator = define(
+    "backward",
+    f"({schema_of(Request)}, {schema_of(Backprop, mutates=('dq', 'dk', 'dv'))}) -> Tensor",
+    _backward,
+    _fake_backward,
+)
+
+
+def backward(request: Request, backprop: Backprop) -> Tensor:
+    """`execute.backward` through the dispatcher."""
+    b = backprop
+    delta: Tensor = _backward_operator(
+        *flatten(request), b.out, b.lse, b.dout, b.dlse, b.dq, b.dk, b.dv
+    )
+    return delta

@@ -1,0 +1,92 @@
+"""What a caller asks for, whichever interface it came through."""
+
+import math
+from dataclasses import dataclass, fields
+
+from torch import Tensor
+
+
+@dataclass(slots=True)
+class Request:
+    """One attention call. `csrc/include/flash_attn.h` defines each field's meaning.
+
+    q is (batch, rows, heads, dim), or (rows, heads, dim) with `cu_seqlens_q`. k and v are laid out
+    likewise, or as (pages, page size, heads, dim) with `page_table`.
+    """
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float | None = None  # by default 1 / sqrt(dim)
+    window_left: int = -1
+    window_right: int = -1
+    softcap: float = 0.0
+    alibi_slopes: Tensor | None = None
+    sinks: Tensor | None = None
+    dropout: float = 0.0
+    deterministic: bool = False
+    rng_state: Tensor | None = None
+    chunk: int = 0
+    splits: int = 0
+    blind_lse: float = math.inf
+
+    cu_seqlens_q: Tensor | None = None
+    cu_seqlens_k: Tensor | None = None
+    max_seqlen_q: int = 0  # a hint; 0 is unknown
+    max_seqlen_k: int = 0
+    seqused_q: Tensor | None = None
+    seqused_k: Tensor | None = None
+    leftpad_k: Tensor | None = None
+    batch_index: Tensor | None = None
+    page_table: Tensor | None = None
+
+    k_new: Tensor | None = None
+    v_new: Tensor | None = None
+    cu_seqlens_new: Tensor | None = None
+    rotary_cos: Tensor | None = None
+    rotary_sin: Tensor | None = None
+    rotary_interleaved: bool = True
+    rotary_positions: Tensor | None = None
+
+    q_descale: Tensor | None = None
+    k_descale: Tensor | None = None
+    v_descale: Tensor | None = None
+
+    @property
+    def rotary_moves_queries(self) -> bool:
+        """Whether each query turns by its own position, rather than by its sequence's first."""
+        return self.window_left >= 0 or self.window_right >= 0 or self.chunk > 0
+
+
+FIELDS = tuple(field.name for field in fields(Request))
+TENSOR_FIELDS = tuple(f.name for f in fields(Request) if f.type in (Tensor, Tensor | None))
+
+
+@dataclass(slots=True)
+class Sizes:
+    """What the checks learnt from a request's shapes, so that nothing reads them twice."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    q_rows: int  # extent of q's row axis: the length, or the packed total
+    k_rows: int  # the same for k and v, or the page size
+    k_batches: int  # extent of their batch axis: batch, cache rows or pages; 1 if packed
+    max_q: int  # longest lengths; hints that must never change a result
+    max_k: int
+    scale: float
+
+
+@dataclass(slots=True)
+class Backprop:
+    """What a backward pass reads, and the tensors that it fills, which may be strided."""
+
+    out: Tensor
+    lse: Tensor
+    dout: Tensor
+    dlse: Tensor | None
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor

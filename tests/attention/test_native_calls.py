@@ -1,0 +1,213 @@
+"""What the native backend hands to the library, seen by a C mock built on the real header."""
+
+import ctypes
+import math
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import flash_attn
+from flash_attn.backends.native import Native, abi, loader
+from flash_attn.core import execute
+from flash_attn.core.request import Backprop, Request
+from flash_attn_dist.machine import Gpu
+
+HERE = Path(__file__).parent
+STREAM = 0x5EED
+
+
+class Mock:
+    def __init__(self, library):
+        self.library = library
+
+    def set(self, name, value, kind=ctypes.c_int):
+        kind.in_dll(self.library, f"mock_{name}").value = value
+
+    def saw(self, **expected):
+        """Assert fields of the last call. A tensor stands for its address, or for an fa_tensor."""
+        text = (ctypes.c_char * 8192).in_dll(self.library, "mock_report").value.decode()
+        pairs = (line.replace("->", "_").split() for line in text.splitlines())
+        report = {name.replace("[", "").replace("]", ""): float(value) for name, value in pairs}
+        wanted = {}
+        for name, value in expected.items():
+            if f"{name}.data" in report:
+                axes = ("batch", "row", "head") if value.dim() > 2 else ("batch", "head")
+                strides = {2: value.stride(), 3: (0, *value.stride()), 4: value.stride()}
+                pairs = zip(axes, strides[value.dim()], strict=False)
+                wanted |= {f"{name}.{axis}_stride": stride for axis, stride in pairs}
+                name += ".data"
+            wanted[name] = value.data_ptr() if torch.is_tensor(value) else value
+        assert {name: report[name] for name in wanted} == wanted
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("mock") / "mock.so"
+    include = HERE.parents[1] / "csrc/include"
+    source = HERE / "mock_library.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-I", include, source, "-o", path], check=True)
+    return loader.load(path)
+
+
+@pytest.fixture
+def mock(library, monkeypatch):
+    monkeypatch.setattr(loader, "library_for", lambda device: library)
+    monkeypatch.setattr(loader, "gpu_of", lambda device: Gpu("RTX 5090", 120))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
+    monkeypatch.setattr(execute, "select", lambda device, dtype: Native(device, "portable-99k"))
+    mock = Mock(library)
+    mock.set("status", abi.OK)
+    mock.set("workspace_bytes", 0, ctypes.c_int64)
+    return mock
+
+
+def randn(*shape, dtype=torch.bfloat16):
+    return torch.randn(*shape).to(dtype)
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def test_dense_call(mock):
+    q, k, v = randn(2, 6, 5, 32).transpose(1, 2), randn(2, 7, 3, 32), randn(2, 7, 2, 3, 16)[:, :, 1]
+    slopes, sinks = torch.rand(2, 6), torch.rand(6)
+    out, lse, _ = flash_attn.flash_attn_func(
+        q, k, v, 0, 0.25, False, (3, 4), 9.0, slopes, return_attn_probs=True, s_aux=sinks
+    )
+    mock.saw(stream=STREAM, family=3, element=1, batch=2, heads=6, kv_heads=3)
+    mock.saw(head_dim=32, value_dim=16, q_rows=5, k_rows=7, k_batches=2, max_q=5, max_k=7)
+    mock.saw(window_left=3, window_right=4, chunk=0, scale=0.25, softcap=9.0, blind_lse=math.inf)
+    mock.saw(alibi_slopes=slopes, alibi_batch_stride=6, sinks=sinks, dropout=0, rng_state=0)
+    mock.saw(q=q, k=k, v=v, out=out, lse=lse, cu_seqlens_q=0, page_table=0)
+
+
+def test_packed_paged_call(mock):
+    q, k, v = (randn(*lead, 2, 16, dtype=torch.float16) for lead in ((9,), (5, 4), (5, 4)))
+    cu_q, cu_k, table = ints(0, 4, 9), ints(0, 3, 10), ints(*range(8)).view(2, 4)[:, :3]
+    out = flash_attn.flash_attn_varlen_func(
+        q, k, v, cu_q, cu_k, 5, torch.tensor(7), causal=True, block_table=table
+    )
+    mock.saw(element=0, batch=2, q_rows=9, k_rows=4, k_batches=5, max_q=5, max_k=12, scale=0.25)
+    mock.saw(q=q, k=k, out=out, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k)
+    mock.saw(page_table=table, page_table_stride=4, pages_per_sequence=3, window_right=0)
+
+
+def test_cache_call(mock):
+    q, k, v, k_cache, v_cache = (randn(b, n, 2, 32) for b, n in [(2, 3)] * 3 + [(4, 20)] * 2)
+    cos, sin = randn(30, 8, dtype=torch.float16), randn(30, 8, dtype=torch.float16)
+    used, rows, pads = ints(4, 5), ints(3, 1), ints(1, 2)
+    flash_attn.flash_attn_with_kvcache(
+        q, k_cache, v_cache, k, v, cos, sin, used, rows, pads, num_splits=5
+    )
+    mock.saw(k_batches=4, seqused_k=used, batch_index=rows, leftpad_k=pads, splits=5)
+    mock.saw(k=k_cache, v=v_cache, append_k=k, append_v=v, append_rows=3, append_cu_seqlens=0)
+    mock.saw(append_rotary_cos=cos, append_rotary_sin=sin, append_rotary_element=0)
+    mock.saw(append_rotary_rows=30, append_rotary_dim=16, append_rotary_interleaved=1)
+    mock.saw(append_rotary_moves_queries=0, append_rotary_positions=0)
+
+
+def test_fp8_call_with_packed_new_rows(mock):
+    q, k, cache = (randn(*lead, 2, 32, dtype=torch.float8_e4m3fn) for lead in ((5,), (4,), (2, 9)))
+    scales = torch.rand(2, 2), torch.rand(1).expand(2, 2), torch.rand(2, 2).T
+    cu_q, cu_new, used_q, positions = ints(0, 2, 5), ints(0, 1, 4), ints(1, 2), ints(7, 8)
+    request = Request(q, cache, cache, chunk=4, cu_seqlens_q=cu_q, seqused_q=used_q)
+    request.k_new, request.v_new, request.cu_seqlens_new, request.seqused_k = k, k, cu_new, used_q
+    request.rotary_cos = request.rotary_sin = randn(9, 8)
+    request.rotary_positions, request.rotary_interleaved = positions, False
+    request.q_descale, request.k_descale, request.v_descale = scales
+    out, _ = execute.forward(request)
+    assert out.dtype == torch.bfloat16
+    mock.saw(element=2, chunk=4, seqused_q=used_q, append_cu_seqlens=cu_new, append_rows=4)
+    mock.saw(append_rotary_positions=positions, append_rotary_moves_queries=1)
+    mock.saw(append_rotary_element=1, append_rotary_interleaved=0)
+    mock.saw(descale0=scales[0], descale1=scales[1], descale2=scales[2])
+
+
+def test_backward_call(mock):
+    q, k, v, out, dout = (randn(2, 5, 3, 16) for _ in range(5))
+    dq, dk, dv = randn(2, 5, 3, 3, 16).unbind(2)
+    lse, dlse, state = torch.rand(2, 3, 5), torch.rand(2, 3, 5), torch.tensor([1, 2])
+    request = Request(q, k, v, dropout=0.5, rng_state=state, deterministic=True)
+    delta = execute.backward(request, Backprop(out, lse, dout, dlse, dq, dk, dv))
+    mock.saw(q=q, out=out, dout=dout, dq=dq, dk=dk, dv=dv, lse=lse, dlse=dlse, delta=delta)
+    mock.saw(dropout=0.5, rng_state=state, deterministic=1)
+
+
+def test_packed_gradient_is_written_in_place(mock):
+    qkv = randn(2, 5, 3, 2, 16).requires_grad_()
+    out = flash_attn.flash_attn_qkvpacked_func(qkv)
+    (dqkv,) = torch.autograd.grad(out, qkv, torch.ones_like(out))
+    mock.saw(k=qkv[:, :, 1], dq=dqkv[:, :, 0], dk=dqkv[:, :, 1], dv=dqkv[:, :, 2])
+
+
+AWKWARD = {
+    "odd head size": lambda rows: randn(2, rows, 2, 13),
+    "odd address": lambda rows: randn(2, rows, 2, 24)[..., 1:17],
+    "odd stride": lambda rows: randn(2, rows, 2, 17)[..., :16],
+    "strided features": lambda rows: randn(2, rows, 16, 2).mT,
+}
+
+
+@pytest.mark.parametrize("make", AWKWARD.values(), ids=AWKWARD)
+def test_awkward_tensors_are_staged(mock, make):
+    q, k, v, dout = (make(5).requires_grad_() for _ in range(4))
+    out = flash_attn.flash_attn_func(q, k, v)
+    mock.saw(head_dim=16, value_dim=16, scale=q.shape[-1] ** -0.5)
+    assert out.is_contiguous() and torch.equal(out, q)
+    gradients = torch.autograd.grad(out, (q, k, v), dout)
+    assert all(map(torch.equal, gradients, (dout, k, v)))
+
+
+@pytest.mark.parametrize("make", AWKWARD.values(), ids=AWKWARD)
+def test_awkward_cache_is_still_updated_in_place(mock, make):
+    cache, new = make(9), make(2)
+    expected = cache.clone()
+    expected[:, 4:6] = new
+    flash_attn.flash_attn_with_kvcache(new, cache, make(9), new, new, cache_seqlens=4)
+    assert torch.equal(cache, expected)
+
+
+def test_stride_of_a_single_head_causes_no_copy(mock):
+    cache = randn(2, 9, 16).as_strided((2, 9, 1, 16), (144, 16, 1, 1))
+    flash_attn.flash_attn_with_kvcache(randn(2, 1, 4, 16), cache, cache)
+    mock.saw(**{"k.data": cache.data_ptr(), "k.head_stride": 0})
+
+
+def test_workspace_is_supplied_and_kernels_are_recorded(mock):
+    mock.set("workspace_bytes", 1000, ctypes.c_int64)
+    q = randn(1, 3, 2, 16).requires_grad_()
+    with flash_attn.record_kernels() as kernels:
+        out = flash_attn.flash_attn_func(q, q, q)
+        out.sum().backward()
+    assert torch.equal(out, q)
+    assert kernels == [
+        ("hopper", "forward", "mock_forward"),
+        ("portable", "backward", "mock_backward"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("status", "remedy"),
+    [
+        (abi.NOT_BUILT, "unset that flag.*FLASH_ATTENTION_FORCE_BUILD=1"),
+        (abi.NO_CODE, "fetch.*FLASH_ATTN_CUDA_ARCHS=120"),
+        (abi.CUDA_ERROR, "$"),
+    ],
+)
+def test_failure_gives_the_reason_and_the_remedy(mock, status, remedy):
+    mock.set("status", status)
+    q = randn(1, 3, 2, 16)
+    with pytest.raises(RuntimeError, match=f"(?s)the mock's reason.*{remedy}"):
+        flash_attn.flash_attn_func(q, q, q)
+
+
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(0, 3, 3), (2, 0, 3), (2, 3, 0)])
+def test_empty_tensors_never_reach_the_library(mock, batch, queries, keys):
+    mock.set("status", abi.INVALID)
+    q, k = (randn(batch, rows, 2, 16).requires_grad_() for rows in (queries, keys))
+    out, lse, _ = flash_attn.flash_attn_func(q, k, k, return_attn_probs=True)
+    assert out.shape == q.shape and (lse == math.inf).all()
+    assert not any(t.any() for t in (out, *torch.autograd.grad(out.sum(), (q, k))))
