@@ -13,6 +13,7 @@ from torch import Tensor
 
 from flash_attn.backends import reference
 from flash_attn.backends.native import Native, gpu_of
+from flash_attn.core import repeats
 from flash_attn.core.request import Backprop, Request, Sizes
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.settings import BACKENDS, Settings
@@ -29,8 +30,13 @@ class Backend(Protocol):
     tensors that it is given as `csrc/include/flash_attn.h` says. It tells `record` what ran.
     """
 
-    def forward(self, request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None) -> None:
-        """Append, if asked to; then fill `out`, and `lse` if there is one. Both are contiguous."""
+    def forward(
+        self, request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None
+    ) -> repeats.Launch | None:
+        """Append, if asked to; then fill `out`, and `lse` if there is one. Both are contiguous.
+
+        It may return a quicker way to make the same call with other addresses.
+        """
 
     def backward(self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) -> None:
         """Fill dq, dk, dv and `delta`. The last, lse and dlse are contiguous."""
@@ -39,16 +45,21 @@ class Backend(Protocol):
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Inside the block, the whole process acts as if FLASH_ATTN_BACKEND were `name`."""
-    global _forced
     if name not in BACKENDS:
         raise Problem(f"there is no backend {name!r}", fix=f"name one of {', '.join(BACKENDS)}")
-    previous, _forced = _forced, name
-    select.cache_clear()
+    previous = _force(name)
     try:
         yield
     finally:
-        _forced = previous
-        select.cache_clear()
+        _force(previous)
+
+
+def _force(name: str | None) -> str | None:
+    global _forced
+    previous, _forced = _forced, name
+    select.cache_clear()
+    repeats.forget()
+    return previous
 
 
 @cache

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from flash_attn.core import execute, operators
-from flash_attn.core.request import FIELDS, TENSOR_FIELDS, Backprop, Request
+from flash_attn.core.request import FIELDS, OPTION_FIELDS, TENSOR_FIELDS, Backprop, Request
 from flash_attn.core.tracing import is_traced
 
 
@@ -42,7 +42,7 @@ def _save(ctx: Any, request: Request, packing: Packing, out: Tensor, lse: Tensor
     # Checkpointing and offloading see only what is saved this way, so ctx keeps no other tensor.
     ctx.names = [name for name in TENSOR_FIELDS if getattr(request, name) is not None]
     ctx.save_for_backward(out, lse, *[getattr(request, name) for name in ctx.names])
-    ctx.options = {name: getattr(request, name) for name in FIELDS if name not in TENSOR_FIELDS}
+    ctx.options = {name: getattr(request, name) for name in OPTION_FIELDS}
     ctx.shapes, ctx.unpack = [source.shape for source in packing.sources], packing.unpack
     ctx.set_materialize_grads(False)
 

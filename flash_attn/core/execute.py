@@ -5,6 +5,7 @@ from torch import Tensor
 
 from flash_attn.backends import reference
 from flash_attn.backends.selection import Backend, select
+from flash_attn.core import repeats
 from flash_attn.core.checks import check
 from flash_attn.core.request import Backprop, Request, Sizes
 from flash_attn_dist.errors import Problem
@@ -14,14 +15,20 @@ _FP8 = torch.float8_e4m3fn
 
 def forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Tensor | None]:
     """The output, and the LSE if it is wanted."""
-    sizes = check(request)
+    signature = repeats.signature(request)
+    repeat = repeats.recall(signature)
+    sizes = check(request) if repeat is None else repeat.sizes
     out = new_out(request, sizes)
     lse = new_lse(request, sizes) if wants_lse or request.q.is_cuda else None
+    if repeat is not None and repeat.launch(request.q, request.k, request.v, out, lse):
+        return out, lse
     if request.seqused_q is not None:  # backends skip the rows that it leaves out
         out.zero_()
         if lse is not None:
             lse.fill_(request.blind_lse)
-    _backend(request, sizes).forward(request, sizes, out, lse)
+    launch = _backend(request, sizes).forward(request, sizes, out, lse)
+    if signature is not None and launch is not None:
+        repeats.remember(signature, repeats.Repeat(sizes, launch))
     return out, lse
 
 
@@ -55,9 +62,8 @@ def new_out(request: Request, sizes: Sizes) -> Tensor:
 
 def new_lse(request: Request, sizes: Sizes) -> Tensor:
     """An uninitialised LSE."""
-    if request.cu_seqlens_q is None:
-        return request.q.new_empty((sizes.batch, sizes.heads, sizes.q_rows), dtype=torch.float32)
-    return request.q.new_empty((sizes.heads, sizes.q_rows), dtype=torch.float32)
+    lead = (sizes.batch,) if request.cu_seqlens_q is None else ()
+    return request.q.new_empty(*lead, sizes.heads, sizes.q_rows, dtype=torch.float32)
 
 
 def _backend(request: Request, sizes: Sizes) -> Backend:

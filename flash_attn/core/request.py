@@ -60,6 +60,7 @@ class Request:
 
 FIELDS = tuple(field.name for field in fields(Request))
 TENSOR_FIELDS = tuple(f.name for f in fields(Request) if f.type in (Tensor, Tensor | None))
+OPTION_FIELDS = tuple(name for name in FIELDS if name not in TENSOR_FIELDS)
 
 
 @dataclass(slots=True)

@@ -10,8 +10,8 @@ import torch
 
 import flash_attn
 from flash_attn.backends.native import Native, abi, loader
-from flash_attn.core import execute
-from flash_attn.core.request import Backprop, Request
+from flash_attn.core import execute, repeats
+from flash_attn.core.request import FIELDS, TENSOR_FIELDS, Backprop, Request
 from flash_attn_dist.machine import Gpu
 
 HERE = Path(__file__).parent
@@ -60,7 +60,8 @@ def mock(library, monkeypatch):
     mock = Mock(library)
     mock.set("status", abi.OK)
     mock.set("workspace_bytes", 0, ctypes.c_int64)
-    return mock
+    with flash_attn.use_backend("auto"):  # so that no call is remembered into or out of this test
+        yield mock
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -82,6 +83,33 @@ def test_dense_call(mock):
     mock.saw(window_left=3, window_right=4, chunk=0, scale=0.25, softcap=9.0, blind_lse=math.inf)
     mock.saw(alibi_slopes=slopes, alibi_batch_stride=6, sinks=sinks, dropout=0, rng_state=0)
     mock.saw(q=q, k=k, v=v, out=out, lse=lse, cu_seqlens_q=0, page_table=0)
+
+
+def test_repeated_call_follows_addresses_and_stream(mock, monkeypatch):
+    flash_attn.flash_attn_func(*randn(3, 2, 5, 2, 16), causal=True)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 7)
+    monkeypatch.setattr(execute, "check", None)
+    q, k, v = randn(3, 2, 5, 2, 16)
+    out, lse, _ = flash_attn.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+    mock.saw(stream=7, q=q, k=k, v=v, out=out, lse=lse, window_right=0, blind_lse=math.inf)
+    shifted = randn(q.numel() + 1)[1:].view_as(q)
+    assert torch.equal(flash_attn.flash_attn_func(shifted, k, v, causal=True), shifted)
+
+
+def test_signature_overlooks_no_field():
+    q = randn(1, 2, 2, 16)
+    without_effect = {"deterministic", "rotary_interleaved", "max_seqlen_q", "max_seqlen_k"}
+    for name in set(FIELDS) - without_effect:
+        changed = Request(q, q, q)
+        setattr(changed, name, q[:, :1] if name in TENSOR_FIELDS else 3)
+        assert repeats.signature(changed) != repeats.signature(Request(q, q, q)), name
+
+
+def test_scale_in_a_tensor_is_read_each_time(mock):
+    q, scale = randn(1, 2, 2, 16), torch.tensor(0.5)
+    for expected in (1.0, 2.0):
+        flash_attn.flash_attn_func(q, q, q, softmax_scale=scale.mul_(2))
+        mock.saw(scale=expected)
 
 
 def test_packed_paged_call(mock):

@@ -1,7 +1,7 @@
 """A request as the structs of `csrc/include/flash_attn.h`, whose fields are all eight bytes."""
 
 import ctypes
-from struct import Struct
+from struct import Struct, calcsize
 
 import torch
 from torch import Tensor
@@ -16,11 +16,14 @@ FAMILIES = {"auto": 0, "hopper": 1, "portable": 2, "portable-99k": 3}
 OK, NEEDS_WORKSPACE, INVALID, NOT_BUILT, NO_CODE, CUDA_ERROR = range(6)
 
 _TENSOR = "P3q"
-_ATTENTION = Struct(f"qP2q 10q 5P 3q 3dP Pq {4 * _TENSOR} P")
+_PROBLEM = "2q 10q 5P 3q 3dP Pq"  # from `family` to `alibi_batch_stride`
+_ATTENTION = Struct(f"qP {_PROBLEM} {4 * _TENSOR} P")
 _FORWARD_TAIL = Struct("Pdq PPqq PP")
 _BACKWARD_TAIL = Struct(f"{4 * _TENSOR} PPq")
 _APPEND = Struct(f"{2 * _TENSOR} qP PP5q P")
 _DESCALES = Struct(3 * "Pqq")
+# fa_forward_call again, with what lies between the stream and the addresses left as bytes.
+_TEMPLATE = Struct(f"qP {calcsize(_PROBLEM)}s {4 * 'P24s'} P {_FORWARD_TAIL.size}s")
 
 
 class Plan(ctypes.Structure):
@@ -127,6 +130,25 @@ def forward_call(
         0 if descales is None else ctypes.addressof(descales),
     )
     return _attention(request, sizes, family, out, lse) + tail, (append, descales)
+
+
+class Template:
+    """An fa_forward_call, to be made again with other addresses on the stream of that time."""
+
+    def __init__(self, call: bytes) -> None:
+        self._parts = _TEMPLATE.unpack(call)
+
+    def fill(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None) -> bytes:
+        """The call for these tensors, which are laid out as the first ones were."""
+        device, _, problem, _, q_steps, _, k_steps, _, v_steps, _, out_steps, _, tail = self._parts
+        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        if (q_at | k_at | v_at) % ALIGNMENT:
+            raise LayoutError
+        return _TEMPLATE.pack(
+            device, torch._C._cuda_getCurrentRawStream(device), problem,
+            q_at, q_steps, k_at, k_steps, v_at, v_steps, out.data_ptr(), out_steps,
+            _address(lse), tail,
+        )  # fmt: skip
 
 
 def backward_call(

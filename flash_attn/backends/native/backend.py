@@ -1,5 +1,7 @@
 """Calls the library: pack, launch, and turn a failed status into an error with its remedy."""
 
+from ctypes import byref, c_int64, c_void_p
+from functools import partial
 from typing import Literal
 
 import torch
@@ -8,9 +10,12 @@ from torch import Tensor
 from flash_attn.backends import record
 from flash_attn.backends.native import abi, loader
 from flash_attn.backends.native.staging import Staging
+from flash_attn.core.repeats import Launch
 from flash_attn.core.request import Backprop, Request, Sizes
 from flash_attn_dist import remedies
 from flash_attn_dist.errors import Problem
+
+_NO_BYTES = c_int64(0)
 
 
 class Native:
@@ -21,7 +26,9 @@ class Native:
         self._forward = _Entry(device, "forward")
         self._backward = _Entry(device, "backward")
 
-    def forward(self, request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None) -> None:
+    def forward(
+        self, request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None
+    ) -> Launch | None:
         """See `Backend`."""
         try:
             call, _held = abi.forward_call(request, sizes, self._family, out, lse)
@@ -31,8 +38,24 @@ class Native:
             call, _held = abi.forward_call(staging.request, staging.sizes, self._family, out, lse)
             self._forward.launch(call)
             staging.write_back()
-        else:
-            self._forward.launch(call)
+            return None
+        self._forward.launch(call)
+        return partial(self._again, abi.Template(call))
+
+    def _again(
+        self,
+        template: abi.Template,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        out: Tensor,
+        lse: Tensor | None,
+    ) -> bool:
+        try:
+            self._forward.launch(template.fill(q, k, v, out, lse))
+        except abi.LayoutError:
+            return False
+        return True
 
     def backward(self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) -> None:
         """See `Backend`."""
@@ -49,7 +72,7 @@ class Native:
 
 
 class _Entry:
-    """fa_forward or fa_backward, with its plan."""
+    """fa_forward or fa_backward, with its plan. Declaring `argtypes` would double a call's cost."""
 
     def __init__(self, device: torch.device, direction: Literal["forward", "backward"]) -> None:
         self._device, self._direction = device, direction
@@ -59,11 +82,11 @@ class _Entry:
 
     def launch(self, call: bytes) -> None:
         # Most calls need no workspace, so trying without one is cheaper than asking first.
-        status = self._run(call, None, 0)
+        status = self._run(call, None, _NO_BYTES)
         if status == abi.NEEDS_WORKSPACE:
             size = self._plan(call).workspace_bytes
             workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-            status = self._run(call, workspace.data_ptr(), size)
+            status = self._run(call, c_void_p(workspace.data_ptr()), c_int64(size))
         if status:
             raise self._problem(status)
         if record.recordings:
@@ -72,7 +95,7 @@ class _Entry:
 
     def _plan(self, call: bytes) -> abi.Plan:
         plan = abi.Plan()
-        if status := self._ask(call, plan):
+        if status := self._ask(call, byref(plan)):
             raise self._problem(status)
         return plan
 

@@ -20,7 +20,7 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def library_for(device: torch.device) -> ctypes.CDLL:
-    """The loaded library, with its functions' signatures declared."""
+    """The loaded library for a CUDA device."""
     return load(find_library(gpu_of(device), loaded_driver()).path)
 
 
@@ -37,8 +37,4 @@ def load(path: Path) -> ctypes.CDLL:
             fix=remedies.rebuild(),
         )
     library.fa_last_error.restype = ctypes.c_char_p
-    for launch in (library.fa_forward, library.fa_backward):
-        launch.argtypes = (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int64)
-    for plan in (library.fa_plan_forward, library.fa_plan_backward):
-        plan.argtypes = (ctypes.c_char_p, ctypes.POINTER(abi.Plan))
     return library
