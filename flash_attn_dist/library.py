@@ -83,7 +83,7 @@ def find_library(gpu: Gpu, driver: Driver | None, settings: Settings | None = No
     except NoLibrary:
         if settings.library or not settings.auto_fetch:
             raise
-    from flash_attn_dist.fetch import fetch_library  # imports requests, which is slow
+    from flash_attn_dist.fetch.library import fetch_library  # imports requests, which is slow
 
     fetch_library([gpu], driver, settings)
     return find_at_hand(gpu, driver, settings)

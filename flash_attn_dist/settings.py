@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from flash_attn_dist import values
+from flash_attn_dist import VERSION, values
 from flash_attn_dist.errors import Problem
 
 T = TypeVar("T")
@@ -134,6 +134,10 @@ class Settings:
     def cache_dir(self) -> Path:
         base = self.environ.get("XDG_CACHE_HOME") or self.environ.get("LOCALAPPDATA") or "~/.cache"
         return self.cache_setting or values.path(base) / "flash-attn"
+
+    @property
+    def wheel_version(self) -> str:
+        return f"{VERSION}.{self.local_version}" if self.local_version else VERSION
 
     def source(self, attribute: str) -> str | None:
         """The variable that gave this attribute its value, or None if that is the default."""

@@ -1,0 +1,5 @@
+import sys
+
+from flash_attn_dist.cli import main
+
+sys.exit(main())

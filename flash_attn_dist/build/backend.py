@@ -1,0 +1,97 @@
+"""The PEP 517 backend: hands pip a prebuilt wheel if one fits, and else lets setuptools build.
+
+setuptools and the fetcher are imported late, because --no-build-isolation may leave them out.
+"""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from flash_attn_dist.build import requirements
+from flash_attn_dist.build.project import ROOT, insist_on_base, missing_tools, survey
+from flash_attn_dist.errors import exit_on_problem
+
+Config = dict[str, Any] | None
+
+
+def _setuptools() -> ModuleType:
+    from setuptools import build_meta
+
+    return build_meta
+
+
+def _prebuilt() -> Path | None:
+    settings, order = survey().settings, survey().order
+    if order.pure or settings.force_build:
+        return None
+    from flash_attn_dist.fetch.prebuilt import prebuilt_wheel
+
+    listed = order.required if settings.archs else ()
+    return prebuilt_wheel(ROOT, survey().machine, settings, listed, order.disabled)
+
+
+def _missing(editable: bool = False) -> list[str]:
+    """All that is still to install. Without the base, the fetcher cannot say if a wheel fits."""
+    base = requirements.missing_base(ROOT)
+    if not base and not editable and _prebuilt():
+        return []
+    return [*base, *missing_tools()]
+
+
+@exit_on_problem()
+def get_requires_for_build_wheel(config_settings: Config = None) -> list[str]:
+    return _missing()
+
+
+@exit_on_problem()
+def get_requires_for_build_editable(config_settings: Config = None) -> list[str]:
+    return _missing(editable=True)
+
+
+def get_requires_for_build_sdist(config_settings: Config = None) -> list[str]:
+    return []
+
+
+@exit_on_problem()
+def prepare_metadata_for_build_wheel(
+    metadata_directory: str, config_settings: Config = None
+) -> str:
+    # Under --no-build-isolation this is the first hook, and pip downloads torch before the next.
+    requirements.insist_on(_missing())
+    return _setuptools().prepare_metadata_for_build_wheel(metadata_directory, config_settings)
+
+
+@exit_on_problem()
+def prepare_metadata_for_build_editable(
+    metadata_directory: str, config_settings: Config = None
+) -> str:
+    requirements.insist_on(_missing(editable=True))
+    return _setuptools().prepare_metadata_for_build_editable(metadata_directory, config_settings)
+
+
+@exit_on_problem()
+def build_wheel(
+    wheel_directory: str, config_settings: Config = None, metadata_directory: str | None = None
+) -> str:
+    if not requirements.missing_base(ROOT) and (wheel := _prebuilt()):
+        Path(wheel_directory).mkdir(parents=True, exist_ok=True)
+        return Path(shutil.copy(wheel, wheel_directory)).name
+    insist_on_base()
+    return _setuptools().build_wheel(wheel_directory, config_settings, metadata_directory)
+
+
+@exit_on_problem()
+def build_editable(
+    wheel_directory: str, config_settings: Config = None, metadata_directory: str | None = None
+) -> str:
+    insist_on_base()
+    return _setuptools().build_editable(wheel_directory, config_settings, metadata_directory)
+
+
+@exit_on_problem()
+def build_sdist(sdist_directory: str, config_settings: Config = None) -> str:
+    requirements.insist_on(requirements.missing_base(ROOT))
+    return _setuptools().build_sdist(sdist_directory, config_settings)

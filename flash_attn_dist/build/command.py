@@ -1,0 +1,59 @@
+"""`flash-attn plan` and `flash-attn build`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+
+from flash_attn_dist.build import report
+from flash_attn_dist.build.library import build_library
+from flash_attn_dist.build.plan import Plan
+from flash_attn_dist.build.project import ROOT, current_plan, survey
+from flash_attn_dist.build.spills import hot_kernel_faults
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.fingerprint import PACKAGE
+from flash_attn_dist.library import library_name
+from flash_attn_dist.terminal import say
+
+
+def _plan(arguments: argparse.Namespace) -> int:
+    plan = current_plan()
+    print(json.dumps(report.as_json(plan), indent=2) if arguments.json else report.as_text(plan))
+    return 0
+
+
+def _build(arguments: argparse.Namespace) -> int:
+    if not (ROOT / "csrc/include/flash_attn.h").exists():
+        raise Problem(
+            "this copy of flash-attn has no sources",
+            fix="run `python -m flash_attn_dist build` in a checkout or an unpacked sdist",
+        )
+    plan = current_plan()
+    if not isinstance(plan, Plan):
+        raise Problem(report.headline(plan), fix="see `flash-attn plan` for the settings")
+    for remark in report.remarks(plan):
+        say(remark)
+    library = arguments.out / library_name()
+    reports = build_library(plan, ROOT, survey().settings, library)
+    if arguments.check_kernels and (faults := hot_kernel_faults(plan.units, reports)):
+        raise Problem("hot kernels are slowed down", *faults, fix="lower their register use")
+    print(library)
+    return 0
+
+
+def add_commands(subparsers: argparse._SubParsersAction) -> None:
+    plan = subparsers.add_parser("plan", help="show what a source build would do here")
+    plan.add_argument("--json", action="store_true", help="print JSON")
+    plan.set_defaults(run=_plan)
+
+    build = subparsers.add_parser("build", help="compile a checkout's kernel library")
+    build.add_argument(
+        "--out", type=Path, default=PACKAGE, metavar="DIR", help="default: into the checkout"
+    )
+    build.add_argument(
+        "--check-kernels",
+        action="store_true",
+        help="fail if a hot kernel spills or has serialised wgmma instructions",
+    )
+    build.set_defaults(run=_build)

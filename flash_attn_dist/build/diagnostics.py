@@ -1,0 +1,53 @@
+"""Reads a failed compiler's output."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from flash_attn_dist.build.step import STATUS
+from flash_attn_dist.errors import Problem
+
+_WIDTH = 240
+_ERROR = re.compile(
+    r"\b(error|fatal)\b[^:]*:|undefined reference|cannot find|not found|Segmentation fault", re.I
+)
+_OUT_OF_MEMORY = re.compile(
+    rf"^{STATUS} (-9|9|137)$|^Killed|signal 9\b|Killed signal|out of memory|bad_alloc"
+    r"|memory exhausted|Cannot allocate memory|Memory allocation failure|out of heap space",
+    re.MULTILINE | re.IGNORECASE,
+)
+_CRASH = re.compile(
+    rf"^{STATUS} (-\d+|1[3-5]\d)$|died (due to|with)|Segmentation fault|internal (compiler )?error",
+    re.MULTILINE | re.IGNORECASE,
+)
+
+
+def ran_out_of_memory(output: str) -> bool:
+    return bool(_OUT_OF_MEMORY.search(output))
+
+
+def first_error(output: str, lines: int) -> list[str]:
+    """The first diagnostic with what follows it; failing that, the last lines."""
+    text = [line.rstrip() for line in output.splitlines() if line.strip()]
+    first = next((index for index, line in enumerate(text) if _ERROR.search(line)), None)
+    chosen = text[-lines:] if first is None else text[first : first + lines]
+    return [line if len(line) <= _WIDTH else f"{line[:_WIDTH]}..." for line in chosen]
+
+
+def explain_failure(subject: str, output: str, nvcc: str, log: Path) -> Problem:
+    context = (f"The compiler is nvcc {nvcc}.", f"The whole output is in {log}")
+    kept = "finished objects are kept"
+    if ran_out_of_memory(output):
+        return Problem(
+            f"out of memory while building {subject}, even with one job at a time",
+            *context,
+            fix=f"free some memory or raise the container's limit, and build again; {kept}",
+        )
+    if "No space left" in output or "quota exceeded" in output:
+        fix = "free some disk space, or move TMPDIR and FLASH_ATTN_CACHE_DIR to a larger disk"
+    elif _CRASH.search(output):
+        fix = "the compiler crashed: set CUDA_HOME to another toolkit, or install a prebuilt wheel"
+    else:
+        fix = f"mend the source if you edited it ({kept}); if not, report this with the log"
+    return Problem(f"cannot build {subject}", *first_error(output, lines=6), *context, fix=fix)

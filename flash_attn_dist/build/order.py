@@ -1,0 +1,113 @@
+"""What the settings and the machine ask for, before any compiler is consulted."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from flash_attn_dist import kernels
+from flash_attn_dist.build.targets import HOPPER, names, parse_entry, release_targets
+from flash_attn_dist.device_code import OLDEST_SM
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.machine import Machine
+from flash_attn_dist.settings import DISABLE_PREFIX, Settings
+
+
+@dataclass(frozen=True)
+class Order:
+    required: tuple[int, ...] = ()  # failing to build one of these is an error
+    optional: tuple[int, ...] = ()  # defaults, built if the compiler knows them
+    skipped: dict[int, str] = field(default_factory=dict)  # with the reason
+    disabled: frozenset[str] = frozenset()  # the flags that leave something out
+    pure: str = ""  # why the wheel has no library, if it has none
+
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return (*self.required, *self.optional)
+
+
+def destination(machine: Machine, settings: Settings) -> Machine:
+    """The machine to build for. A wheel with a platform tag is for others: no local GPU counts."""
+    if not settings.platform_tag:
+        return machine
+    arch = "aarch64" if settings.platform_tag.endswith(("aarch64", "arm64")) else "x86_64"
+    return replace(machine, arch=arch, gpus=(), driver=None, amd_gpus=())
+
+
+def _needs_no_library(machine: Machine, settings: Settings) -> str:
+    on_triton = "AMD GPUs run on the Triton family, which is compiled at first use"
+    if settings.build_target == "cuda":
+        return ""
+    if settings.build_target == "rocm":
+        return f"BUILD_TARGET is rocm: {on_triton}"
+    if settings.triton_amd:
+        return f"FLASH_ATTENTION_TRITON_AMD_ENABLE is set: {on_triton}"
+    # Images set TORCH_CUDA_ARCH_LIST for everything, but our own variable is a request for CUDA.
+    if (
+        machine.amd_gpus
+        and not machine.gpus
+        and settings.source("archs") != "FLASH_ATTN_CUDA_ARCHS"
+    ):
+        return f"this machine has a {machine.amd_gpus[0]} and no NVIDIA GPU: {on_triton}"
+    if machine.system not in ("linux", "win32"):
+        return f"there is no CUDA for {machine.system}, where the reference family runs"
+    return ""
+
+
+def _listed(machine: Machine, settings: Settings) -> tuple[set[int], set[int]]:
+    """The required and the optional targets."""
+    present = {gpu.sm for gpu in machine.gpus}
+    required, optional = set[int](), set[int]()
+    words = [word for word in settings.archs or () if word.lower() != "+ptx"]
+    for word in words or ["native" if present else "release"]:
+        if word.lower() in ("release", "all", "common"):
+            optional.update(release_targets(machine.arch))
+        elif word.lower() == "native" and not present:
+            raise Problem(
+                f"{settings.source('archs')} says `native`, but this machine shows no NVIDIA GPU",
+                fix="name the GPUs that will run it, as in FLASH_ATTN_CUDA_ARCHS='80;90'",
+            )
+        elif entry := present if word.lower() == "native" else parse_entry(word):
+            required.update(entry)
+        else:
+            raise Problem(
+                f"{settings.source('archs')} holds {word[:40]!r}, which is not a GPU target",
+                fix="list compute capabilities, as in '80;90' or '8.6 12.0+PTX', or say `native`",
+            )
+    return required, optional - required
+
+
+def _with_flags(order: Order, flags: frozenset[str]) -> Order:
+    disabled = kernels.effective_flags(flags, hopper=HOPPER in order.targets)
+    others = tuple(sm for sm in order.targets if sm != HOPPER)
+    if "SM80" not in flags:
+        return replace(order, disabled=disabled)
+    flag = DISABLE_PREFIX + "SM80"
+    if HOPPER not in order.targets:
+        raise Problem(
+            f"{flag} leaves nothing to build",
+            f"It keeps only sm_90, and the targets are {names(others)}.",
+            fix=f"unset {flag}",
+        )
+    return Order(
+        required=(HOPPER,),
+        skipped=order.skipped | dict.fromkeys(others, f"{flag} keeps only Hopper"),
+        disabled=disabled | {"SM80"},
+    )
+
+
+def make_order(machine: Machine, settings: Settings) -> Order:
+    if reason := _needs_no_library(machine, settings):
+        return Order(pure=reason)
+    required, optional = _listed(machine, settings)
+    old = sorted(sm for sm in required if sm < OLDEST_SM)
+    skipped = dict.fromkeys(old, "GPUs before sm_80 run on the Triton or the reference family")
+    order = Order(tuple(sorted(required - set(old))), tuple(sorted(optional)), skipped)
+    if order.targets:
+        return _with_flags(order, settings.disabled)
+    if native := [gpu for gpu in machine.gpus if gpu.sm >= OLDEST_SM]:
+        raise Problem(
+            f"{settings.source('archs')} lists only {names(tuple(old))}, which have no kernels",
+            f"The {native[0]} in this machine would have none either.",
+            fix="set FLASH_ATTN_CUDA_ARCHS=native",
+        )
+    return replace(order, pure="every target is older than sm_80")

@@ -1,0 +1,118 @@
+"""The plan of a source build: a pure function of the order, the machine and the chosen tools."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flash_attn_dist import kernels
+from flash_attn_dist.build import fitness, requirements
+from flash_attn_dist.build.commands import Toolchain
+from flash_attn_dist.build.gencode import Gencode
+from flash_attn_dist.build.jobs import Jobs, size_jobs
+from flash_attn_dist.build.order import Order
+from flash_attn_dist.build.toolkits import Toolkit
+from flash_attn_dist.device_code import DeviceCode
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.machine import Machine
+from flash_attn_dist.record import BuildRecord
+from flash_attn_dist.settings import DISABLE_PREFIX, Settings
+
+
+@dataclass(frozen=True)
+class Tools:
+    """A None is something that pip has yet to install."""
+
+    toolkit: Toolkit
+    toolchain: Toolchain | None = None
+    ninja: str | None = None
+    cutlass: Path | None = None
+    launcher: tuple[str, ...] = ()
+    passed_over: Sequence[str] = ()
+
+    @property
+    def missing(self) -> list[str]:
+        needs = {
+            requirements.NINJA: self.ninja,
+            requirements.CUTLASS: self.cutlass,
+            requirements.NVCC: self.toolchain,
+        }
+        return [requirement for requirement, found in needs.items() if found is None]
+
+
+@dataclass(frozen=True)
+class PurePlan:
+    """Nothing is compiled."""
+
+    reason: str
+    skipped: dict[int, str] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    tools: Tools
+    gencode: Gencode
+    units: Sequence[kernels.Unit]
+    disabled: frozenset[str]
+    jobs: Jobs
+    skipped: dict[int, str]
+    notes: Sequence[str]
+
+    def record(self, version: str, fingerprint: str) -> BuildRecord:
+        return BuildRecord(
+            version=version,
+            fingerprint=fingerprint,
+            nvcc=self.tools.toolkit.version,
+            cubins=self.gencode.cubin_names,
+            ptx=self.gencode.ptx,
+            disabled=tuple(sorted(self.disabled)),
+        )
+
+
+def _setting_notes(settings: Settings, disabled: frozenset[str]) -> Iterator[str]:
+    yield from settings.check()
+    if settings.source("force_cxx11_abi"):
+        yield "FLASH_ATTENTION_FORCE_CXX11_ABI has no effect: the library has a C interface"
+    if settings.amd_archs:
+        yield "GPU_ARCHS has no effect: Triton compiles for the AMD GPU that it runs on"
+    if idle := sorted(settings.disabled - disabled):
+        flags = ", ".join(DISABLE_PREFIX + flag for flag in idle)
+        yield f"each of these saves nothing here, so its feature stays: {flags}"
+
+
+def pure_plan(order: Order, settings: Settings) -> PurePlan:
+    reason = order.pure or "FLASH_ATTENTION_SKIP_CUDA_BUILD is set; `fetch` can add kernels later"
+    return PurePlan(reason, order.skipped, list(_setting_notes(settings, frozenset())))
+
+
+def _units(disabled: frozenset[str], hopper: bool) -> list[kernels.Unit]:
+    units = kernels.units(disabled, hopper)
+    if not any(unit.code is kernels.Code.PORTABLE for unit in units):
+        flags = ", ".join(DISABLE_PREFIX + flag for flag in sorted(disabled) if "HDIM" in flag)
+        raise Problem(f"no attention kernel is left by {flags}", fix="unset one of them")
+    return units
+
+
+def make_plan(order: Order, machine: Machine, settings: Settings, tools: Tools) -> Plan:
+    cubins = fitness.assign_cubins(tools.toolkit, order, machine)
+    built = {sm: cubin for sm, cubin in cubins.items() if cubin}
+    gencode = Gencode(tuple(sorted(set(built.values()))), with_ptx="SM80" not in order.disabled)
+    unknown = {sm: f"a default, and {fitness.shortfall(sm)}" for sm in cubins if sm not in built}
+    code = DeviceCode(tools.toolkit.release, gencode.cubin_names, gencode.ptx)
+    notes = [
+        *_setting_notes(settings, order.disabled),
+        *(f"passed over: {reason}" for reason in tools.passed_over),
+        *(f"sm_{sm} runs the sm_{cubin} cubin" for sm, cubin in built.items() if sm != cubin),
+        *(f"it will not run here: {why}" for why in code.objections(machine.gpus, machine.driver)),
+    ]
+    return Plan(
+        tools=tools,
+        gencode=gencode,
+        units=_units(order.disabled, gencode.hopper),
+        disabled=order.disabled,
+        jobs=size_jobs(machine, settings),
+        skipped=order.skipped | unknown,
+        notes=notes,
+    )

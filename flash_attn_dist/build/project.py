@@ -1,0 +1,35 @@
+"""The build that this process is part of. The backend and setup.py share it, and probe once."""
+
+from __future__ import annotations
+
+from functools import cache
+
+from flash_attn_dist import machine
+from flash_attn_dist.build import requirements
+from flash_attn_dist.build.plan import Plan, PurePlan
+from flash_attn_dist.build.survey import Survey
+from flash_attn_dist.fingerprint import PACKAGE
+from flash_attn_dist.settings import Settings
+
+ROOT = PACKAGE.parent
+
+
+@cache
+def survey() -> Survey:
+    return Survey(machine.probe(), Settings())
+
+
+@cache
+def current_plan() -> Plan | PurePlan:
+    return survey().plan()
+
+
+def missing_tools() -> list[str]:
+    plan = current_plan()
+    return plan.tools.missing if isinstance(plan, Plan) else []
+
+
+def insist_on_base() -> None:
+    """If setuptools cannot even start, name the missing tools too: one command must mend all."""
+    if base := requirements.missing_base(ROOT):
+        requirements.insist_on([*base, *missing_tools()])

@@ -1,0 +1,71 @@
+"""A plan as text and as JSON."""
+
+from __future__ import annotations
+
+import shlex
+from typing import Any
+
+from flash_attn_dist.build.plan import Plan, PurePlan
+
+_FROM_PYPI = "pip will install it for the build"
+
+
+def remarks(plan: Plan | PurePlan) -> list[str]:
+    """What a user must hear even from a build that goes well."""
+    skipped = (f"skipped sm_{sm}: {reason}" for sm, reason in sorted(plan.skipped.items()))
+    return [*skipped, *plan.notes]
+
+
+def headline(plan: Plan | PurePlan) -> str:
+    if isinstance(plan, PurePlan):
+        return f"nothing to compile, since {plan.reason}"
+    targets = ", ".join(f"sm_{name}" for name in plan.gencode.cubin_names)
+    return f"compiling for {targets} with nvcc {plan.tools.toolkit.version} ({plan.tools.toolkit})"
+
+
+def _kernels(plan: Plan) -> list[str]:
+    return [kernel for unit in plan.units for kernel in unit.kernels]
+
+
+def _rows(plan: Plan) -> dict[str, Any]:
+    tools = plan.tools
+    return {
+        "nvcc": f"{tools.toolkit.version}, {tools.toolkit.nvcc or _FROM_PYPI}",
+        "host compiler": tools.toolchain and tools.toolchain.host.path,
+        "launcher": shlex.join(tools.launcher),
+        "CUTLASS": tools.cutlass or _FROM_PYPI,
+        "ninja": tools.ninja or _FROM_PYPI,
+        "gencode": f"\n{'':15}".join(plan.gencode.all_values()),
+        "disabled": " ".join(sorted(plan.disabled)),
+        "work": f"{len(_kernels(plan))} kernels in {len(plan.units)} files",
+        "jobs": f"{plan.jobs.count} ({plan.jobs.reason})",
+    }
+
+
+def as_text(plan: Plan | PurePlan) -> str:
+    if isinstance(plan, PurePlan):
+        lines = [f"A pure wheel: {headline(plan)}."]
+    else:
+        lines = [f"{label:15}{value}" for label, value in _rows(plan).items() if value]
+    return "\n".join([*lines, *(f"note: {remark}" for remark in remarks(plan))])
+
+
+def as_json(plan: Plan | PurePlan) -> dict[str, Any]:
+    """A pure plan has the same keys as one that compiles, with empty values."""
+    common = {"skipped": [f"sm_{sm}" for sm in sorted(plan.skipped)], "notes": remarks(plan)}
+    if isinstance(plan, PurePlan):
+        empty: dict[str, Any] = {key: [] for key in ("gencode", "disabled", "kernels", "requires")}
+        nothing = {"nvcc": {"path": None, "version": None}, "host_compiler": None, "jobs": 0}
+        return {"pure": plan.reason, **nothing, **empty, **common}
+    toolkit, toolchain = plan.tools.toolkit, plan.tools.toolchain
+    return {
+        "pure": None,
+        "nvcc": {"path": toolkit.nvcc and str(toolkit.nvcc), "version": toolkit.version},
+        "host_compiler": toolchain and str(toolchain.host.path),
+        "jobs": plan.jobs.count,
+        "gencode": plan.gencode.all_values(),
+        "disabled": sorted(plan.disabled),
+        "kernels": _kernels(plan),
+        "requires": plan.tools.missing,
+        **common,
+    }

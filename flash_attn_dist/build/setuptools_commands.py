@@ -1,0 +1,80 @@
+"""The setuptools commands that put the library and its fingerprint into a wheel."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from setuptools import Distribution
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build import build
+from setuptools.command.build_ext import build_ext
+
+from flash_attn_dist.build import report
+from flash_attn_dist.build.library import build_library
+from flash_attn_dist.build.plan import Plan
+from flash_attn_dist.build.project import ROOT, current_plan, survey
+from flash_attn_dist.fingerprint import FINGERPRINT_FILE, PACKAGE, source_fingerprint
+from flash_attn_dist.library import library_name
+from flash_attn_dist.settings import Settings
+from flash_attn_dist.terminal import say
+
+
+class Project(Distribution):
+    def has_ext_modules(self) -> bool:
+        return survey().compiles
+
+
+class Build(build):
+    def get_sub_commands(self) -> list[str]:
+        """The library comes first, so that its errors are not buried under a list of copies."""
+        others = [name for name in super().get_sub_commands() if name != "build_ext"]
+        return ["build_ext", *others]
+
+    def run(self) -> None:
+        # setuptools would pack whatever an earlier build, with other settings, left there.
+        for package in Path(self.build_lib).glob("flash_attn*/"):
+            shutil.rmtree(package, ignore_errors=True)
+        super().run()
+
+
+class BuildLibrary(build_ext):
+    """Editable installs and --inplace put the library into the checkout."""
+
+    def run(self) -> None:
+        plan = current_plan()
+        package = PACKAGE if self.inplace else Path(self.build_lib, PACKAGE.name)
+        for remark in report.remarks(plan):
+            say(remark)
+        if not self.inplace:
+            package.mkdir(parents=True, exist_ok=True)
+            (package / FINGERPRINT_FILE).write_text(source_fingerprint(ROOT))
+        if isinstance(plan, Plan):
+            build_library(plan, ROOT, survey().settings, package / library_name())
+        else:
+            say(report.headline(plan))
+
+    def get_outputs(self) -> list[str]:
+        package = Path(self.build_lib, PACKAGE.name)
+        files = (package / FINGERPRINT_FILE, package / library_name())
+        return [str(file) for file in files if file.exists()]
+
+
+class Wheel(bdist_wheel):
+    """One wheel serves every Python. Its build tag is the CUDA major."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        platform = super().get_tag()[2]
+        return "py3", "none", platform if self.root_is_pure else Settings().platform_tag or platform
+
+    def run(self) -> None:
+        plan = current_plan()
+        if isinstance(plan, Plan):
+            self.build_number = str(plan.tools.toolkit.release[0])
+        super().run()
+
+
+def setup_arguments() -> dict[str, Any]:
+    commands = {"build": Build, "build_ext": BuildLibrary, "bdist_wheel": Wheel}
+    return {"version": Settings().wheel_version, "distclass": Project, "cmdclass": commands}

@@ -1,0 +1,32 @@
+"""Reads ptxas' report for what silently slows a hot kernel. It never fails a user's build."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from flash_attn_dist.kernels import Code, Unit
+
+_PROPERTIES = re.compile(r"Function properties for (\S+)\s+.*?(\d+) bytes spill stores")
+_SERIALISED = re.compile(r"wgmma\S* instructions are serialized (.*?) in (?:the )?function '(\S+)'")
+# Variant<Element, HeadDim, ValueDim, Modified = true> of csrc/shared/instances.cuh, mangled.
+_MODIFIED = re.compile(r"7VariantI\w+?Li\d+ELi\d+ELb1E")
+
+
+def _faults(report: str) -> Iterator[tuple[str, str]]:
+    for symbol, spilled in _PROPERTIES.findall(report):
+        if int(spilled):
+            yield symbol, f"spills {spilled} bytes"
+    for reason, symbol in _SERIALISED.findall(report):
+        yield symbol, f"has its wgmma instructions serialised {reason}"
+
+
+def hot_kernel_faults(units: Sequence[Unit], reports: Mapping[str, str]) -> list[str]:
+    """Hot kernels are those of the Hopper family, without the variants for modified scores."""
+    return [
+        f"{unit.name} {fault} ({symbol})"
+        for unit in units
+        if unit.code is Code.HOPPER
+        for symbol, fault in _faults(reports[unit.name])
+        if not _MODIFIED.search(symbol)
+    ]
