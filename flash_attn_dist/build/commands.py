@@ -1,4 +1,4 @@
-"""The compiler's command lines. They run in a workspace and name no path outside it.
+"""The compiler's command lines. They run in a workspace, and name no source outside it.
 
 nvcc hands its arguments to a shell, so a `$` in any path would break it, and paths end up in
 the binary. The workspace therefore links to the tools, and holds a copy of the sources.
@@ -6,21 +6,27 @@ the binary. The workspace therefore links to the tools, and holds a copy of the 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 INCLUDE_FOLDERS = ("csrc", "csrc/include", "cutlass")
-EXPORTS_FILE = "exports.map"
-EXPORTS = "{ global: fa_*; local: *; };\n"
 OBJECTS_FILE = "objects.rsp"
 
+_EXPORTS_FILE = "exports.map"
+_SPECS_FILE = "builtin.specs"
 _LANGUAGE = ("-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
 _GCC = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
 _STATIC_CXX = ("-static-libstdc++", "-static-libgcc")
-_LD = (f"--version-script={EXPORTS_FILE}", "--no-undefined", "--gc-sections", "--strip-all")
+_LD = (f"--version-script={_EXPORTS_FILE}", "--no-undefined", "--gc-sections", "--strip-all")
 _TARGET_FOLDERS = {"x86_64": "x86_64-linux", "aarch64": "sbsa-linux"}
 _MSVC = ("/Zc:__cplusplus", "/Zc:preprocessor", "/EHsc", "/MT", "/bigobj", "/utf-8", "/Brepro")
+
+
+def survives_nvcc(path: str) -> bool:
+    """Whether a path can go into a POSIX shell command, or a search path, without quoting."""
+    return re.fullmatch(r"[\w/.+@=-]+", path, re.ASCII) is not None
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class HostCompiler:
     path: PurePath
     arguments: tuple[str, ...] = ()
     identity: str = ""  # its answer to --version
+    specs: str = ""  # gcc's built-in specs, where the installed ones would add an RPATH
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,12 @@ class Toolchain:
         return {} if self.windows else links | {"cudart": self._cudart}
 
     @property
+    def files(self) -> dict[str, bytes]:
+        """What the link command reads from the workspace, besides the objects."""
+        exports = b"{ global: fa_*; local: *; };\n"
+        return {_EXPORTS_FILE: exports, _SPECS_FILE: self.host.specs.encode()}
+
+    @property
     def object_suffix(self) -> str:
         return ".obj" if self.windows else ".o"
 
@@ -55,12 +68,14 @@ class Toolchain:
         # PyPI's nvcc looks in lib64, which its packages do not have.
         return self.cudart_dir or self.nvcc.parent.parent / ("lib/x64" if self.windows else "lib")
 
+    def _reach(self, program: PurePath, link: str) -> str:
+        """By its link only if need be: sccache runs compilers from other folders too."""
+        if self.windows or survives_nvcc(str(program)):
+            return str(program)
+        return str(link / program.relative_to(self.links[link]))
+
     def _driver(self) -> list[str]:
-        if self.windows:
-            start = [str(self.nvcc), "-ccbin", str(self.host.path)]
-        else:
-            nvcc = f"cuda/{self.nvcc.parent.name}/{self.nvcc.name}"
-            start = [nvcc, "-ccbin", f"host/{self.host.path.name}"]
+        start = [self._reach(self.nvcc, "cuda"), "-ccbin", self._reach(self.host.path, "host")]
         if self.cross_from:  # the headers are the same for every architecture
             start.append(f"--target-directory={_TARGET_FOLDERS[self.cross_from]}")
         return start + _passed(
@@ -85,6 +100,7 @@ class Toolchain:
         else:
             command += ["-Lcudart", *_passed("-Xlinker", *_LD)]
             command += _passed("-Xcompiler", *_STATIC_CXX) if self.static_cxx else []
+            command += _passed("-Xcompiler", f"-specs={_SPECS_FILE}") if self.host.specs else []
         return [*command, "--options-file", OBJECTS_FILE, "-o", output]
 
 

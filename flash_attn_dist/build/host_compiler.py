@@ -12,7 +12,7 @@ from flash_attn_dist.build.commands import OBJECTS_FILE, HostCompiler, Toolchain
 from flash_attn_dist.build.diagnostics import first_error
 from flash_attn_dist.build.workspace import environment, workspace, write_files
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.process import attempt
+from flash_attn_dist.process import attempt, output_of
 from flash_attn_dist.settings import Settings
 
 _OLDEST_GCC = 10  # for C++20
@@ -42,7 +42,7 @@ def host_compilers(settings: Settings, windows: bool) -> list[HostCompiler]:
         names = (name,)
     found = list(_on_path(names, settings.environ))
     if found:
-        return [HostCompiler(path, arguments, attempt(path, "--version")[1]) for path in found]
+        return [_describe(path, arguments) for path in found]
     if settings.cxx:
         raise Problem(f"CXX names {names[0]}, which was not found", fix="correct or unset CXX")
     raise Problem(
@@ -51,6 +51,12 @@ def host_compilers(settings: Settings, windows: bool) -> list[HostCompiler]:
         if windows
         else "install g++ (`apt install g++`, `dnf install gcc-c++`), or set CXX",
     )
+
+
+def _describe(path: Path, arguments: tuple[str, ...]) -> HostCompiler:
+    identity = attempt(path, "--version")[1]  # cl prints its version, then fails
+    specs = output_of(path, "-dumpspecs") if "conda" in identity else ""
+    return HostCompiler(path, arguments, identity, specs)
 
 
 def _on_path(names: Sequence[str], environ: Mapping[str, str]) -> Iterator[Path]:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from flash_attn_dist.build.commands import EXPORTS, EXPORTS_FILE, Toolchain
+from flash_attn_dist.build.commands import Toolchain, survives_nvcc
 
 
 def environment(environ: Mapping[str, str]) -> dict[str, str]:
@@ -25,11 +24,10 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 
 @contextmanager
 def workspace(toolchain: Toolchain) -> Iterator[Path]:
-    # nvcc puts the folder's real path between double quotes in shell commands.
-    unsafe = os.name == "posix" and re.search(r'["$`\\]', os.path.realpath(tempfile.gettempdir()))
-    with tempfile.TemporaryDirectory(prefix="flash-attn-", dir="/tmp" if unsafe else None) as name:
+    usable = toolchain.windows or survives_nvcc(os.path.realpath(tempfile.gettempdir()))
+    with tempfile.TemporaryDirectory(prefix="flash-attn-", dir=None if usable else "/tmp") as name:
         folder = Path(name)
         for link, target in toolchain.links.items():
             (folder / link).symlink_to(target)
-        (folder / EXPORTS_FILE).write_text(EXPORTS)
+        write_files(folder, toolchain.files)
         yield folder
