@@ -1,0 +1,36 @@
+"""Reads a wheel without trusting it."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from pathlib import Path, PureWindowsPath
+
+from flash_attn_dist.fetch.manifest import MAX_FILE_BYTES
+from flash_attn_dist.library import library_name
+
+_LIBRARIES = tuple(f"flash_attn_dist/{library_name(system)}" for system in ("linux", "win32"))
+
+
+def leaves_folder(name: str) -> bool:
+    path = PureWindowsPath(name)  # which knows both separators, and drives
+    return bool(path.anchor) or ".." in path.parts
+
+
+def read_wheel(wheel: Path) -> dict[str, bytes]:
+    """The files of a wheel, by name. Raises ValueError with the reason to refuse it."""
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            members = [member for member in archive.infolist() if not member.is_dir()]
+            if escaping := next(filter(leaves_folder, archive.namelist()), None):
+                raise ValueError(f"the name {escaping!r:.80} leaves its folder")
+            if sum(member.file_size for member in members) > MAX_FILE_BYTES:
+                raise ValueError(f"it unpacks to more than the limit of {MAX_FILE_BYTES} bytes")
+            return {member.filename: archive.read(member) for member in members}
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(f"it is not a sound zip file: {error}") from None
+
+
+def library_in(files: dict[str, bytes]) -> bytes:
+    """Empty if there is none."""
+    return next((files[name] for name in _LIBRARIES if name in files), b"")

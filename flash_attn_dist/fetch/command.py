@@ -1,0 +1,47 @@
+"""`flash-attn fetch`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flash_attn_dist.machine import probe
+from flash_attn_dist.settings import Settings
+
+if TYPE_CHECKING:
+    from flash_attn_dist.fetch.choice import Choice
+
+
+def add_commands(subparsers: Any) -> None:
+    summary = "download the kernel library that fits this machine into the cache"
+    parser = subparsers.add_parser("fetch", help=summary, description=summary)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    from flash_attn_dist.fetch.library import NoWheel, fetch_library  # the doctor needs no requests
+
+    machine = probe()
+    try:
+        fetched = fetch_library(machine.gpus, machine.driver, Settings())
+    except NoWheel as none:
+        if args.json:
+            print(_as_json(none.choice, None))
+        raise
+    if args.json:
+        print(_as_json(fetched.choice, fetched.library))
+    else:
+        print(*fetched.choice.explanation(), f"fetched {fetched.library}", sep="\n")
+    return 0
+
+
+def _as_json(choice: Choice, library: Path | None) -> str:
+    report = {
+        "wheel": choice.wheel and choice.wheel.content.file,
+        "library": library and str(library),
+        "rejected": [{"wheel": file, "reasons": why} for file, why in choice.rejected.items()],
+    }
+    return json.dumps(report, indent=2)

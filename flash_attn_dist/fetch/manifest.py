@@ -1,0 +1,161 @@
+"""A release's manifest.json: what the release writes and the fetcher reads."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.utils import parse_wheel_filename
+
+from flash_attn_dist.machine import minimum_driver
+from flash_attn_dist.record import BuildRecord
+
+NAME = "manifest.json"
+FORMAT = 1
+MAX_MANIFEST_BYTES = 1 << 20
+MAX_FILE_BYTES = 1 << 30
+
+# No separator, drive or leading dot: such a name stays in its folder on every system.
+_PLAIN_NAME = r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,199}"
+
+
+def sha256_of(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def _text(value: object, pattern: str, meaning: str) -> str:
+    if not isinstance(value, str) or not re.fullmatch(pattern, value):
+        raise ValueError(f"{value!r:.80} is not {meaning}")
+    return value
+
+
+@dataclass(frozen=True)
+class File:
+    """A file that lies beside the manifest."""
+
+    file: str
+    size: int
+    sha256: str
+
+    def __post_init__(self) -> None:
+        _text(self.file, _PLAIN_NAME, "a file name that stays in its folder")
+        _text(self.sha256, "[0-9a-f]{64}", "a SHA-256")
+        if not isinstance(self.size, int) or not 0 < self.size <= MAX_FILE_BYTES:
+            raise ValueError(
+                f"the size of {self.file}, {self.size!r:.40}, is outside the limit of "
+                f"1 to {MAX_FILE_BYTES} bytes"
+            )
+
+    @classmethod
+    def of(cls, path: Path) -> File:
+        return cls(path.name, path.stat().st_size, sha256_of(path))
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> File:
+        return cls(data["file"], data["size"], data["sha256"])
+
+    def is_at(self, path: Path) -> bool:
+        return (
+            path.is_file() and path.stat().st_size == self.size and sha256_of(path) == self.sha256
+        )
+
+
+@dataclass(frozen=True)
+class Wheel:
+    name: str  # as in the matrix
+    index: str  # the folder of the index that lists it: "cu12", "rocm"
+    content: File
+    record: BuildRecord | None  # None for a wheel without a library
+
+    @property
+    def min_driver(self) -> int | None:
+        return minimum_driver(self.record.code.cuda[0]) if self.record else None
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "index": self.index,
+            **asdict(self.content),
+            "min_driver": self.min_driver,
+            "record": self.record and self.record.to_dict(),
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Wheel:
+        content = File.from_dict(data)
+        parse_wheel_filename(content.file)
+        return cls(
+            name=_text(data["name"], _PLAIN_NAME, "a wheel's name"),
+            index=_text(data["index"], _PLAIN_NAME, "a folder's name"),
+            content=content,
+            record=None if data["record"] is None else _checked_record(data["record"]),
+        )
+
+
+def _checked_record(data: dict[str, Any]) -> BuildRecord:
+    record = BuildRecord.from_dict(data)
+    _text(record.fingerprint, _PLAIN_NAME, "a fingerprint")
+    _text(record.nvcc, r"[0-9]{1,3}(\.[0-9]{1,4}){1,3}", "an nvcc version")
+    for target in record.cubins:
+        _text(target, "[0-9]{2,4}[af]?", "a GPU target")
+    for flag in record.disabled:
+        _text(flag, _PLAIN_NAME, "a build flag")
+    if not isinstance(record.ptx, int | None):
+        raise ValueError(f"{record.ptx!r:.80} is not a PTX target")
+    return record
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: str
+    sources: str  # the fingerprint of every source in the wheels, Python included
+    wheels: tuple[Wheel, ...]
+    others: tuple[File, ...] = ()  # the sdist and flash-attn-3
+    unserved: tuple[str, ...] = ()  # cells of the matrix whose wheel is not in this release
+
+    @property
+    def files(self) -> list[File]:
+        return [*(wheel.content for wheel in self.wheels), *self.others]
+
+    def to_json(self) -> str:
+        data = {
+            "format": FORMAT,
+            "version": self.version,
+            "sources": self.sources,
+            "wheels": [wheel.to_dict() for wheel in self.wheels],
+            "others": [asdict(file) for file in self.others],
+            "unserved": self.unserved,
+        }
+        return json.dumps(data, indent=1) + "\n"
+
+    @classmethod
+    def from_json(cls, content: bytes) -> Manifest:
+        """Raises ValueError with the reason. Keys that a later release adds are ignored."""
+        if len(content) > MAX_MANIFEST_BYTES:
+            raise ValueError(f"it is larger than the limit of {MAX_MANIFEST_BYTES} bytes")
+        try:
+            data = json.loads(content)
+        except (ValueError, RecursionError):
+            raise ValueError(f"it is not JSON: it begins {content[:40]!r}") from None
+        try:
+            return cls._from_dict(data)
+        except KeyError as key:
+            raise ValueError(f"it lacks the key {key}") from None
+        except TypeError as error:
+            raise ValueError(f"a value has the wrong type: {error}") from None
+
+    @classmethod
+    def _from_dict(cls, data: dict[str, Any]) -> Manifest:
+        if data["format"] != FORMAT:
+            raise ValueError(f"it has format {data['format']!r:.20}; this release reads {FORMAT}")
+        return cls(
+            version=_text(data["version"], _PLAIN_NAME, "a version"),
+            sources=_text(data["sources"], _PLAIN_NAME, "a fingerprint"),
+            wheels=tuple(map(Wheel.from_dict, data["wheels"])),
+            others=tuple(map(File.from_dict, data["others"])),
+            unserved=tuple(data["unserved"]),
+        )

@@ -1,0 +1,98 @@
+"""Decides whether a library is what its wheel's name, the matrix and its own record claim."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from flash_attn_dist import VERSION
+from flash_attn_dist.build.order import make_order
+from flash_attn_dist.build.targets import HOPPER
+from flash_attn_dist.fingerprint import source_fingerprint
+from flash_attn_dist.machine import Machine
+from flash_attn_dist.record import BuildRecord
+from flash_attn_dist.release.binary import Binary, Linkage
+from flash_attn_dist.release.matrix import WheelSpec
+from flash_attn_dist.release.recipe import wheel_settings
+from flash_attn_dist.release.systems import System
+from flash_attn_dist.settings import Settings
+
+_UNWANTED = re.compile(r"cuda|torch|c10|python|stdc\+\+|msvcp", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What the sources say of any library that is made from them."""
+
+    fingerprint: str
+    functions: frozenset[str]
+
+    @classmethod
+    def of(cls, root: Path) -> Interface:
+        header = (root / "csrc/include/flash_attn.h").read_text(encoding="utf-8")
+        functions = re.findall(r"^FA_EXPORT [^(]*\b(\w+)\(", header, re.MULTILINE)
+        return cls(source_fingerprint(root), frozenset(functions))
+
+
+def library_faults(
+    spec: WheelSpec, interface: Interface, record: BuildRecord, binary: Binary
+) -> Iterator[str]:
+    assert spec.system
+    yield from _record_faults(spec, interface, record)
+    yield from _gpu_faults(record, binary)
+    yield from _linkage_faults(spec.system, interface, binary.linkage)
+    if binary.policy and _glibc(binary.policy) > _glibc(spec.system.tag):
+        yield f"auditwheel allows only {binary.policy}, not {spec.system.tag}"
+
+
+def _record_faults(spec: WheelSpec, interface: Interface, record: BuildRecord) -> Iterator[str]:
+    if (record.version, record.fingerprint) != (VERSION, interface.fingerprint):
+        yield f"its library is from other sources ({record.version}, {record.fingerprint})"
+    if not f"{record.nvcc}.".startswith(f"{spec.nvcc}."):
+        yield f"it was compiled by nvcc {record.nvcc}, not {spec.nvcc}"
+    order = make_order(Machine(), Settings(wheel_settings(spec)))
+    if missing := [sm for sm in order.targets if not record.code.has_cubin_for(sm)]:
+        yield f"it has no cubin for {_targets(missing)}"
+    if HOPPER in order.targets and f"{HOPPER}a" not in record.cubins:
+        yield "it lacks the Hopper kernels"
+    if differing := order.disabled.symmetric_difference(record.disabled):
+        yield f"its build flags differ from the matrix in {_listed(differing)}"
+
+
+def _gpu_faults(record: BuildRecord, binary: Binary) -> Iterator[str]:
+    if set(binary.cubins) != set(record.cubins):
+        yield f"it holds {_targets(binary.cubins)}, and its record says {_targets(record.cubins)}"
+    portable = {count for target, count in binary.cubins.items() if target.isdigit()}
+    if len(portable) > 1:
+        yield f"some targets lack kernels that others have: {dict(binary.cubins)}"
+    if record.ptx not in binary.ptx:
+        yield f"it lacks the compute_{record.ptx} PTX that later GPUs need"
+
+
+def _linkage_faults(system: System, interface: Interface, linkage: Linkage) -> Iterator[str]:
+    if (linkage.platform, linkage.arch) != (system.platform, system.arch):
+        yield f"its library is for {linkage.platform} on {linkage.arch}, not {system.name}"
+    if missing := interface.functions - linkage.exports:
+        yield f"it does not export {_listed(missing)}"
+    if extra := linkage.exports - interface.functions:
+        yield f"it exports {len(extra)} symbols beyond the C interface: {_listed(extra):.200}"
+    if linkage.search_paths:
+        yield f"it has the RPATH {_listed(linkage.search_paths)}"
+    if unwanted := set(filter(_UNWANTED.search, linkage.needs)):
+        yield f"it needs the shared {_listed(unwanted)}"
+
+
+def _glibc(tag: str) -> tuple[float, ...]:
+    """The oldest glibc on which a tag promises to work; `linux_x86_64` promises nothing."""
+    found = re.match(r"manylinux_([0-9]+)_([0-9]+)", tag)
+    return tuple(map(int, found.groups())) if found else (float("inf"),)
+
+
+def _targets(targets: Iterable[object]) -> str:
+    return _listed(f"sm_{target}" for target in targets) or "no GPU code"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted(names))

@@ -1,0 +1,70 @@
+"""The whole release on one machine, without Docker."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.fetch.manifest import Manifest, Wheel
+from flash_attn_dist.machine import probe
+from flash_attn_dist.release.assembly import assemble
+from flash_attn_dist.release.folder import ReleaseFolder
+from flash_attn_dist.release.matrix import LOCAL, Matrix, WheelSpec
+from flash_attn_dist.release.selection import slimmed, wheels_to_build
+from flash_attn_dist.release.systems import SYSTEMS
+from flash_attn_dist.release.trial import try_cell
+from flash_attn_dist.release.wheels import Workshop, open_workshop
+from flash_attn_dist.settings import Settings
+from flash_attn_dist.terminal import say
+
+
+def release(matrix: Matrix, folder: Path, only: Sequence[str], check: bool) -> Manifest:
+    machine = probe()
+    chosen = wheels_to_build(matrix, only, machine)
+    specs = [slimmed(spec, machine, Settings()) for spec in chosen]
+    if specs != chosen:
+        say("FLASH_ATTN_CUDA_ARCHS or DISABLE flags are set, so the wheels differ from the matrix")
+    out = ReleaseFolder(folder)
+    out.prepare()
+    with open_workshop(matrix, out.staging) as workshop:
+        wheels = _carried_over(out, workshop)
+        for spec in specs:
+            wheels.pop(spec.file, None)
+            if wheel := _make(spec, matrix, workshop, check):
+                wheels[spec.file] = wheel
+        if LOCAL in only:
+            wheel = workshop.build_local()
+            wheels[wheel.content.file] = wheel
+        if not wheels:
+            raise Problem("nothing is released: every wheel failed", fix="see the reasons above")
+        return assemble(matrix, list(wheels.values()), workshop, out)
+
+
+def _carried_over(out: ReleaseFolder, workshop: Workshop) -> dict[str, Wheel]:
+    """The folder's wheels of these same sources, so that runs with --only add up."""
+    earlier = out.manifest()
+    wheels = {}
+    for wheel in earlier.wheels if earlier else ():
+        path = out.path / wheel.content.file
+        if wheel.content.is_at(path) and workshop.is_from_these_sources(path):
+            shutil.copy(path, out.staging)
+            wheels[path.name] = wheel
+    return wheels
+
+
+def _make(spec: WheelSpec, matrix: Matrix, workshop: Workshop, check: bool) -> Wheel | None:
+    """None if an experimental wheel fails."""
+    here = (cell for cell in matrix.cells if SYSTEMS[cell.os].hosts(workshop.machine))
+    cells = [cell for cell in here if check and cell.wheel == spec.name]
+    try:
+        wheel = workshop.build(spec)
+        for cell in cells:
+            try_cell(cell, workshop.folder / spec.file, matrix.torch_index)
+    except Problem as failure:
+        if not spec.experimental:
+            raise
+        say(f"leaving out the experimental {spec.name}: {failure}")
+        return None
+    return wheel

@@ -1,0 +1,44 @@
+"""The settings under which the source build makes one wheel of the matrix."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from flash_attn_dist.release.matrix import WheelSpec
+from flash_attn_dist.release.source import EPOCH
+from flash_attn_dist.settings import DECLARED, DISABLE_PREFIX, NAMES
+
+ALWAYS = {"FLASH_ATTENTION_FORCE_BUILD": "1", "SOURCE_DATE_EPOCH": str(EPOCH)}
+
+# These change how a build runs, but not what it makes.
+_HARMLESS = ("max_jobs", "nvcc_threads", "launcher", "cache_setting")
+_SHAPING = {*NAMES, "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "LD_RUN_PATH"} - {
+    name for setting in _HARMLESS for name in DECLARED[setting].names
+}
+
+
+def wheel_settings(spec: WheelSpec) -> dict[str, str]:
+    if spec.system is None:
+        return ALWAYS | {"BUILD_TARGET": "rocm"}
+    return ALWAYS | {
+        "BUILD_TARGET": "cuda",
+        "FLASH_ATTN_PLATFORM_TAG": spec.system.tag,
+        "FLASH_ATTN_CUDA_ARCHS": ";".join(map(str, spec.archs)),
+        **{DISABLE_PREFIX + flag: "1" for flag in sorted(spec.disable)},
+    }
+
+
+def neutral(environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment without whatever would make one machine's wheel differ from another's."""
+    return {name: value for name, value in environ.items() if name not in _SHAPING}
+
+
+def container_settings(settings: Mapping[str, str], toolchain: Path) -> dict[str, str]:
+    """What carries the settings and the compilers into cibuildwheel's Linux container."""
+    mount = shlex.quote(f"--volume={toolchain}:{toolchain}:ro")
+    return {
+        "CIBW_ENVIRONMENT_PASS_LINUX": " ".join(settings),
+        "CIBW_CONTAINER_ENGINE": f"docker; create_args: {mount}",
+    }

@@ -1,0 +1,86 @@
+"""The matrix and a finished release, as people and programs read them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from flash_attn_dist.fetch.manifest import Manifest
+from flash_attn_dist.release.matrix import Cell, Matrix
+from flash_attn_dist.release.systems import SYSTEMS
+
+
+def matrix_json(matrix: Matrix) -> dict[str, Any]:
+    wheels = [
+        {
+            "name": spec.name,
+            "file": spec.file,
+            "os": spec.system and spec.system.name,
+            "nvcc": spec.nvcc,
+            "archs": spec.archs,
+            "disable": sorted(spec.disable),
+            "experimental": spec.experimental,
+        }
+        for spec in matrix.wheels
+    ]
+    return {"wheels": wheels, "cells": [asdict(cell) for cell in matrix.cells]}
+
+
+def matrix_tables(matrix: Matrix) -> str:
+    """Markdown, which docs/installing.md holds as it is."""
+    count = f"{len(matrix.wheels)} wheels serve {len(matrix.cells)} combinations."
+    return "\n\n".join([_wheel_table(matrix), _torch_table(matrix), count])
+
+
+def _wheel_table(matrix: Matrix) -> str:
+    served = Counter(cell.wheel for cell in matrix.cells)
+    rows = [
+        (
+            spec.name + (" (experimental)" if spec.experimental else ""),
+            spec.index,
+            spec.nvcc or "none",
+            _listed(f"sm_{sm}" for sm in spec.archs) or "compiled at first use",
+            str(served[spec.name]),
+        )
+        for spec in matrix.wheels
+    ]
+    return _table(("Wheel", "Index", "nvcc", "GPU code", "Combinations"), rows)
+
+
+def _torch_table(matrix: Matrix) -> str:
+    def row(torch: str) -> tuple[str, ...]:
+        cells = [cell for cell in matrix.cells if cell.torch == torch]
+        builds = (_builds(cells, system) for system in matrix.runners)
+        return (torch, _listed(cell.python for cell in cells), *builds)
+
+    header = ("torch", "Python", *(SYSTEMS[system].title for system in matrix.runners))
+    return _table(header, [row(torch) for torch in dict.fromkeys(c.torch for c in matrix.cells)])
+
+
+def _builds(cells: Sequence[Cell], system: str) -> str:
+    """One torch's builds on a system, each with the Pythons that it lacks."""
+    pythons = dict.fromkeys(cell.python for cell in cells)
+    present = dict.fromkeys((cell.build, cell.python) for cell in cells if cell.os == system)
+
+    def label(build: str) -> str:
+        lacking = _listed(python for python in pythons if (build, python) not in present)
+        return f"{build} (not {lacking})" if lacking else build
+
+    return _listed(label(build) for build, _ in present) or "none"
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(names))
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def release_summary(manifest: Manifest) -> str:
+    lines = [f"{file.size / 1e6:6.1f} MB  {file.file}" for file in manifest.files]
+    if manifest.unserved:
+        lines.append(f"{len(manifest.unserved)} cells are unserved; the manifest lists them.")
+    return "\n".join(lines)

@@ -1,0 +1,53 @@
+"""Runs the programs that a release depends on."""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+from flash_attn_dist.errors import Problem
+
+WHEEL_TOOLS: tuple[str, ...] = ("build", "pyelftools", "pefile", "nvidia-cuda-cuobjdump")
+if sys.platform == "linux":
+    WHEEL_TOOLS += ("auditwheel",)
+
+
+def require(*projects: str) -> None:
+    """Stops before any work, not after an hour of it."""
+    if missing := [name for name in projects if not any(metadata.distributions(name=name))]:
+        raise Problem(
+            f"this command needs {', '.join(missing)}",
+            fix=f"run `pip install {' '.join(missing)}`",
+        )
+
+
+def module(name: str, *arguments: str | Path) -> list[str | Path]:
+    return [sys.executable, "-m", name, *arguments]
+
+
+def run(
+    purpose: str,
+    command: list[str | Path],
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> str:
+    """What the command printed. Its stderr, which has progress and errors, is the user's."""
+    done = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        errors="replace",
+        cwd=cwd,
+        env=env,
+        umask=-1 if sys.platform == "win32" else 0o022,  # file modes end up in wheels
+    )
+    if done.returncode:
+        raise Problem(
+            f"could not {purpose}",
+            *done.stdout.splitlines()[-10:],
+            fix="mend what is reported above and run this again; finished work is kept",
+        )
+    return done.stdout
