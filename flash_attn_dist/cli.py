@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from flash_attn_dist import VERSION
 from flash_attn_dist.build import command as build
+from flash_attn_dist.doctor import command as doctor
 from flash_attn_dist.errors import exit_on_problem
 from flash_attn_dist.fetch import command as fetch
 from flash_attn_dist.release import command as release
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=VERSION)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (build, fetch, release):
+    for module in (doctor, build, fetch, release):
         module.add_commands(subparsers)
     arguments = parser.parse_args(argv)
     try:

@@ -55,7 +55,7 @@ class DeviceCode:
         An unknown driver is taken to be new enough. GPUs before sm_80 need no library.
         """
         if too_old := driver_objection(self.cuda[0], driver):
-            return [too_old]
+            return [f"it holds {self}, but {too_old}"]
         native = dict.fromkeys(gpu for gpu in gpus if gpu.sm >= OLDEST_SM)
         return [reason for gpu in native if (reason := self._lacks_code(gpu, driver))]
 
@@ -63,10 +63,10 @@ class DeviceCode:
         if self.has_cubin_for(gpu.sm):
             return None
         if self.ptx is None or self.ptx > gpu.sm:
-            return f"it has no code for the {gpu}: it was built for {self}"
+            return f"it has no code for the {gpu}, only {self}"
         if driver is None or driver.cuda >= self.cuda:
             return None
         return (
-            f"it has only PTX for the {gpu}: it was built for {self}, and {driver} "
+            f"it has no cubin for the {gpu}, only {self}, and {driver} "
             f"cannot compile PTX from CUDA {self.cuda[0]}.{self.cuda[1]}"
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
 from flash_attn_dist.machine import Driver, Gpu
 from flash_attn_dist.record import BuildRecord
-from flash_attn_dist.settings import Settings
+from flash_attn_dist.settings import DISABLE_PREFIX, Settings
 
 
 class NoLibrary(Problem):
@@ -35,12 +35,20 @@ def fetched_libraries(settings: Settings, fingerprint: str) -> Path:
     return settings.cache_dir / "libraries" / fingerprint
 
 
-def candidates(settings: Settings, fingerprint: str) -> list[Path]:
-    """The library files to consider, best first."""
+def _read(path: Path) -> BuildRecord | Problem:
+    try:
+        return BuildRecord.from_file(path)
+    except Problem as damaged:
+        return damaged
+
+
+def read_candidates(settings: Settings, fingerprint: str) -> dict[Path, BuildRecord | Problem]:
+    """The libraries to consider, best first: the installed one, then the fetched ones."""
     if settings.library:
-        return [settings.library]
+        return {settings.library: _read(settings.library)}
     fetched = fetched_libraries(settings, fingerprint).glob(f"[!.]*/{library_name()}")
-    return [*PACKAGE.glob(library_name()), *sorted(fetched, reverse=True)]
+    paths = (*PACKAGE.glob(library_name()), *sorted(fetched, reverse=True))
+    return {path: _read(path) for path in paths}
 
 
 def objections(
@@ -52,20 +60,36 @@ def objections(
     return record.code.objections(gpus, driver)
 
 
-def find_at_hand(gpu: Gpu, driver: Driver | None, settings: Settings) -> Library:
-    """The installed library, else a fetched one. Raises NoLibrary."""
-    fingerprint = package_fingerprint()
+def refusal(
+    path: Path,
+    record: BuildRecord | Problem,
+    fingerprint: str,
+    gpus: Sequence[Gpu],
+    driver: Driver | None,
+    settings: Settings,
+) -> str | None:
+    """Why a candidate cannot be used, if it cannot."""
+    if isinstance(record, Problem):
+        return record.what
+    reasons = objections(record, None if settings.library else fingerprint, gpus, driver)
+    flag = f", built with {DISABLE_PREFIX}SM80" if "SM80" in record.disabled else ""
+    return f"{path}{flag}: {reasons[0]}" if reasons else None
+
+
+def choose(
+    candidates: Mapping[Path, BuildRecord | Problem],
+    fingerprint: str,
+    gpu: Gpu,
+    driver: Driver | None,
+    settings: Settings,
+) -> Library:
+    """The first candidate that serves this GPU. Raises NoLibrary."""
     refusals = []
-    for path in candidates(settings, fingerprint):
-        try:
-            record = BuildRecord.from_file(path)
-        except Problem as damaged:
-            refusals.append(damaged.what)
-            continue
-        reasons = objections(record, None if settings.library else fingerprint, [gpu], driver)
-        if not reasons:
+    for path, record in candidates.items():
+        if reason := refusal(path, record, fingerprint, [gpu], driver, settings):
+            refusals.append(reason)
+        elif isinstance(record, BuildRecord):
             return Library(path, record)
-        refusals.append(f"{path} ({record.code}): {reasons[0]}")
     rebuild = remedies.rebuild(f"FLASH_ATTN_CUDA_ARCHS={gpu.sm}")
     fix = f"run `{remedies.FETCH}`; or, {rebuild}"
     raise NoLibrary(
@@ -78,12 +102,13 @@ def find_at_hand(gpu: Gpu, driver: Driver | None, settings: Settings) -> Library
 def find_library(gpu: Gpu, driver: Driver | None, settings: Settings | None = None) -> Library:
     """The library to load for this GPU, fetched first if that is needed and allowed."""
     settings = settings or Settings()
+    fingerprint = package_fingerprint()
     try:
-        return find_at_hand(gpu, driver, settings)
+        return choose(read_candidates(settings, fingerprint), fingerprint, gpu, driver, settings)
     except NoLibrary:
         if settings.library or not settings.auto_fetch:
             raise
     from flash_attn_dist.fetch.library import fetch_library  # imports requests, which is slow
 
     fetch_library([gpu], driver, settings)
-    return find_at_hand(gpu, driver, settings)
+    return choose(read_candidates(settings, fingerprint), fingerprint, gpu, driver, settings)

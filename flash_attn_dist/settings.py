@@ -101,6 +101,9 @@ class Settings:
     cache_setting = _optional(
         "FLASH_ATTN_CACHE_DIR", values.path, "Holds objects, logs and fetched libraries."
     )
+    check_kernels = _flag(
+        "FLASH_ATTN_CHECK_KERNELS", "Fail if a hot kernel spills or has serialised wgmma."
+    )
 
     # How to label it
     platform_tag = _optional(
@@ -142,6 +145,17 @@ class Settings:
     def source(self, attribute: str) -> str | None:
         """The variable that gave this attribute its value, or None if that is the default."""
         return DECLARED[attribute].source(self.environ)
+
+    def without_bad_values(self) -> tuple[Settings, list[Problem]]:
+        """For the doctor, which must go on."""
+        environ, problems = dict(self.environ), []
+        for setting in DECLARED.values():
+            try:
+                setting.read(environ)
+            except Problem as problem:
+                problems.append(problem)
+                environ |= dict.fromkeys(setting.names, "")
+        return Settings(environ), problems
 
     def check(self) -> list[str]:
         """Raise for any bad value; return a warning for each unknown FLASH_ATT* name."""

@@ -10,11 +10,9 @@ from flash_attn_dist.build import report
 from flash_attn_dist.build.library import build_library
 from flash_attn_dist.build.plan import Plan
 from flash_attn_dist.build.project import ROOT, current_plan, survey
-from flash_attn_dist.build.spills import hot_kernel_faults
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import PACKAGE
 from flash_attn_dist.library import library_name
-from flash_attn_dist.terminal import say
 
 
 def _plan(arguments: argparse.Namespace) -> int:
@@ -32,12 +30,8 @@ def _build(arguments: argparse.Namespace) -> int:
     plan = current_plan()
     if not isinstance(plan, Plan):
         raise Problem(report.headline(plan), fix="see `flash-attn plan` for the settings")
-    for remark in report.remarks(plan):
-        say(remark)
     library = arguments.out / library_name()
-    reports = build_library(plan, ROOT, survey().settings, library)
-    if arguments.check_kernels and (faults := hot_kernel_faults(plan.units, reports)):
-        raise Problem("hot kernels are slowed down", *faults, fix="lower their register use")
+    build_library(plan, ROOT, survey().settings, library)
     print(library)
     return 0
 
@@ -50,10 +44,5 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     build = subparsers.add_parser("build", help="compile a checkout's kernel library")
     build.add_argument(
         "--out", type=Path, default=PACKAGE, metavar="DIR", help="default: into the checkout"
-    )
-    build.add_argument(
-        "--check-kernels",
-        action="store_true",
-        help="fail if a hot kernel spills or has serialised wgmma instructions",
     )
     build.set_defaults(run=_build)

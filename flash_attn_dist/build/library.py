@@ -13,21 +13,23 @@ from flash_attn_dist.build.execution import Execution
 from flash_attn_dist.build.ninja import Step
 from flash_attn_dist.build.plan import Plan
 from flash_attn_dist.build.sources import Snapshot
+from flash_attn_dist.build.spills import check_hot_kernels
 from flash_attn_dist.build.steps import compile_steps
 from flash_attn_dist.build.workspace import environment, workspace, write_files
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.terminal import say
 
 
-def build_library(plan: Plan, root: Path, settings: Settings, destination: Path) -> dict[str, str]:
-    """Build the sources under `root`. Returns the compiler's messages for each unit, by name."""
+def build_library(plan: Plan, root: Path, settings: Settings, destination: Path) -> None:
+    """Build the sources under `root` into the file `destination`."""
     tools = plan.tools
     requirements.insist_on(tools.missing)
     assert tools.toolchain and tools.ninja and tools.cutlass
     cache = BuildCache(settings)
     log = cache.new_log()
     log.write_text(report.as_text(plan) + "\n", encoding="utf-8", errors="replace")
-    say(f"{report.headline(plan)}, {plan.jobs.count} job(s); the log is {log}")
+    report.announce(plan)
+    say(f"{plan.jobs.count} job(s); the log is {log}")
 
     snapshot = Snapshot(root, tools.cutlass)
     version = settings.wheel_version
@@ -41,10 +43,12 @@ def build_library(plan: Plan, root: Path, settings: Settings, destination: Path)
         environ = environment(settings.environ)
         execution = Execution(tools.ninja, tools.toolkit.version, folder, log, environ)
         execution.run([*steps, link], plan.jobs.count)
+        if settings.check_kernels:
+            check_hot_kernels(
+                plan.units, {Path(s.output).stem: execution.messages(s) for s in steps}
+            )
         _install(folder / link.output, destination)
-        messages = {Path(step.output).stem: execution.messages(step) for step in steps}
     cache.forget_unused()
-    return messages
 
 
 def _install(library: Path, destination: Path) -> None:

@@ -6,11 +6,12 @@ import shlex
 from typing import Any
 
 from flash_attn_dist.build.plan import Plan, PurePlan
+from flash_attn_dist.terminal import say
 
 _FROM_PYPI = "pip will install it for the build"
 
 
-def remarks(plan: Plan | PurePlan) -> list[str]:
+def _remarks(plan: Plan | PurePlan) -> list[str]:
     """What a user must hear even from a build that goes well."""
     skipped = (f"skipped sm_{sm}: {reason}" for sm, reason in sorted(plan.skipped.items()))
     return [*skipped, *plan.notes]
@@ -21,6 +22,11 @@ def headline(plan: Plan | PurePlan) -> str:
         return f"nothing to compile, since {plan.reason}"
     targets = ", ".join(f"sm_{name}" for name in plan.gencode.cubin_names)
     return f"compiling for {targets} with nvcc {plan.tools.toolkit.version} ({plan.tools.toolkit})"
+
+
+def announce(plan: Plan | PurePlan) -> None:
+    for line in (*_remarks(plan), headline(plan)):
+        say(line)
 
 
 def _kernels(plan: Plan) -> list[str]:
@@ -47,12 +53,12 @@ def as_text(plan: Plan | PurePlan) -> str:
         lines = [f"A pure wheel: {headline(plan)}."]
     else:
         lines = [f"{label:15}{value}" for label, value in _rows(plan).items() if value]
-    return "\n".join([*lines, *(f"note: {remark}" for remark in remarks(plan))])
+    return "\n".join([*lines, *(f"note: {remark}" for remark in _remarks(plan))])
 
 
 def as_json(plan: Plan | PurePlan) -> dict[str, Any]:
     """A pure plan has the same keys as one that compiles, with empty values."""
-    common = {"skipped": [f"sm_{sm}" for sm in sorted(plan.skipped)], "notes": remarks(plan)}
+    common = {"skipped": [f"sm_{sm}" for sm in sorted(plan.skipped)], "notes": _remarks(plan)}
     if isinstance(plan, PurePlan):
         empty: dict[str, Any] = {key: [] for key in ("gencode", "disabled", "kernels", "requires")}
         nothing = {"nvcc": {"path": None, "version": None}, "host_compiler": None, "jobs": 0}

@@ -18,7 +18,6 @@ from flash_attn_dist.build.project import ROOT, current_plan, survey
 from flash_attn_dist.fingerprint import FINGERPRINT_FILE, PACKAGE, source_fingerprint
 from flash_attn_dist.library import library_name
 from flash_attn_dist.settings import Settings
-from flash_attn_dist.terminal import say
 
 
 class Project(Distribution):
@@ -45,15 +44,13 @@ class BuildLibrary(build_ext):
     def run(self) -> None:
         plan = current_plan()
         package = PACKAGE if self.inplace else Path(self.build_lib, PACKAGE.name)
-        for remark in report.remarks(plan):
-            say(remark)
         if not self.inplace:
             package.mkdir(parents=True, exist_ok=True)
             (package / FINGERPRINT_FILE).write_text(source_fingerprint(ROOT))
         if isinstance(plan, Plan):
             build_library(plan, ROOT, survey().settings, package / library_name())
         else:
-            say(report.headline(plan))
+            report.announce(plan)
 
     def get_outputs(self) -> list[str]:
         package = Path(self.build_lib, PACKAGE.name)

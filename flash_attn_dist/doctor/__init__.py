@@ -1,0 +1,1 @@
+"""`flash-attn doctor`: gather facts, diagnose them, show both."""

@@ -1,0 +1,48 @@
+"""Everything that the doctor looks at."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from flash_attn_dist import library
+from flash_attn_dist.build.toolkits import Toolkit, find_toolkits
+from flash_attn_dist.doctor.copies import Copy, Damage, find_copies, find_damage, origins
+from flash_attn_dist.doctor.trial import Trial, run_trial
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
+from flash_attn_dist.machine import Machine, probe
+from flash_attn_dist.record import BuildRecord
+from flash_attn_dist.settings import Settings
+
+
+@dataclass(frozen=True)
+class Facts:
+    machine: Machine
+    trial: Trial
+    fingerprint: str = ""
+    python: str = sys.executable
+    toolkits: Sequence[Toolkit] = ()
+    copies: Sequence[Copy] = ()  # the one that is imported comes first
+    origins: Mapping[str, Path] = field(default_factory=dict)
+    damage: Sequence[Damage] = ()
+    libraries: Mapping[Path, BuildRecord | Problem] = field(default_factory=dict)
+
+
+def gather(settings: Settings) -> Facts:
+    fingerprint = package_fingerprint()
+    libraries = library.read_candidates(settings, fingerprint)
+    records = (record for record in libraries.values() if isinstance(record, BuildRecord))
+    found = origins()
+    return Facts(
+        machine=probe(),
+        trial=run_trial({flag for record in records for flag in record.disabled}),
+        fingerprint=fingerprint,
+        toolkits=find_toolkits(settings),
+        copies=find_copies(found.get("flash_attn")),
+        origins=found,
+        damage=find_damage(PACKAGE.parent),
+        libraries=libraries,
+    )
