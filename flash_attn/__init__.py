@@ -1,18 +1,16 @@
 """Exact attention for PyTorch, with the interface of FlashAttention 2.8."""
 
-from flash_attn.api.dense import (
+from flash_attn.backends.record import Kernel, record_kernels
+from flash_attn.backends.selection import use_backend
+from flash_attn.flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
-)
-from flash_attn.api.kvcache import flash_attn_with_kvcache
-from flash_attn.api.varlen import (
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
 )
-from flash_attn.backends.record import Kernel, record_kernels
-from flash_attn.backends.selection import use_backend
 
 # The level of the interface, which libraries gate on. The release is in the package's metadata.
 __version__ = "2.8.3"

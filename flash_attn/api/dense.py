@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from flash_attn.api.results import training_result
-from flash_attn.core.arguments import packed_kv, packed_qkv, window
+from flash_attn.core.arguments import window
+from flash_attn.core.packing import packed_kv, packed_qkv
 from flash_attn.core.request import Request
 
 
@@ -66,8 +67,7 @@ def flash_attn_kvpacked_func(
     s_aux: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` with kv as (batch, seqlen_k, 2, kv_heads, dim). Nothing is copied."""
-    packing = packed_kv(q, kv)
-    q, k, v = packing.views()
+    (q, k, v), packing = packed_kv(q, kv)
     left, right = window(causal, window_size)
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
@@ -89,8 +89,7 @@ def flash_attn_qkvpacked_func(
     s_aux: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` with qkv as (batch, seqlen, 3, heads, dim). Nothing is copied."""
-    packing = packed_qkv(qkv)
-    q, k, v = packing.views()
+    (q, k, v), packing = packed_qkv(qkv)
     left, right = window(causal, window_size)
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic

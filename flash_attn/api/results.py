@@ -1,10 +1,13 @@
-"""What FlashAttention-2's training functions return."""
+"""What FlashAttention-2's functions return."""
 
 from typing import Any
 
-from flash_attn.core.attend import attend
-from flash_attn.core.autograd import Packing
+import torch
+from torch import Tensor
+
+from flash_attn.core.attend import attend, infer
 from flash_attn.core.dropout_map import dropout_map
+from flash_attn.core.packing import Packing
 from flash_attn.core.request import Request
 
 
@@ -14,3 +17,11 @@ def training_result(
     """out, or (out, lse, S_dmask)."""
     out, lse = attend(request, return_attn_probs, packing)
     return (out, lse, dropout_map(request)) if return_attn_probs else out
+
+
+def forward_result(request: Request, return_softmax: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """(out, lse, S_dmask, rng_state), outside autograd."""
+    out, lse = infer(request)
+    weights = dropout_map(request) if return_softmax else out.new_empty(0)
+    state = request.rng_state
+    return out, lse, weights, out.new_zeros(2, dtype=torch.int64) if state is None else state

@@ -6,7 +6,6 @@ from operator import index
 import torch
 from torch import Tensor
 
-from flash_attn.core.autograd import Packing
 from flash_attn.core.request import Request
 from flash_attn_dist.errors import Problem
 
@@ -50,30 +49,3 @@ def cache_lengths(
     if isinstance(cache_seqlens, Tensor):
         return cache_seqlens if cache_seqlens.dim() else cache_seqlens.expand(batch)
     return torch.full((batch,), cache_seqlens, dtype=torch.int32, device=q.device)
-
-
-def packed_qkv(qkv: Tensor) -> Packing:
-    """q, k and v as the slices of (..., 3, heads, dim)."""
-    _check_stack("qkv", qkv, 3)
-    return Packing((qkv,), _unpack_qkv)
-
-
-def packed_kv(q: Tensor, kv: Tensor) -> Packing:
-    """k and v as the slices of (..., 2, heads, dim)."""
-    _check_stack("kv", kv, 2)
-    return Packing((q, kv), _unpack_kv)
-
-
-def _unpack_qkv(qkv: Tensor) -> Sequence[Tensor]:
-    return qkv.unbind(-3)
-
-
-def _unpack_kv(q: Tensor, kv: Tensor) -> Sequence[Tensor]:
-    return q, *kv.unbind(-3)
-
-
-def _check_stack(name: str, tensor: Tensor, count: int) -> None:
-    if tensor.dim() < 4 or tensor.shape[-3] != count:
-        raise Problem(
-            f"{name} must have shape (..., {count}, heads, dim), not {tuple(tensor.shape)}"
-        )

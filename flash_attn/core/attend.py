@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from flash_attn.core import execute, operators
-from flash_attn.core.autograd import Attention, Packing, separate
+from flash_attn.core.autograd import Attention
+from flash_attn.core.packing import Packing, separate
 from flash_attn.core.request import Request
 from flash_attn.core.tracing import is_traced
 
@@ -18,14 +19,14 @@ def attend(request: Request, wants_lse: bool = True, packing: Packing | None = N
     if _any_autocast() and _autocast(request):
         packing = None
     if request.dropout:
-        draw_rng_state(request)
+        _draw_rng_state(request)
     if is_traced(request):
         return operators.forward(*operators.flatten(request))
     q, k, v, sinks = request.q, request.k, request.v, request.sinks
     if torch.is_grad_enabled() and (
         q.requires_grad or k.requires_grad or v.requires_grad or _is_learnt(sinks)
     ):
-        packing = packing or Packing((q, k, v), separate)
+        packing = packing or separate(q, k, v)
         return Attention.apply(request, packing, sinks, *packing.sources)
     return execute.forward(request, wants_lse)
 
@@ -33,7 +34,7 @@ def attend(request: Request, wants_lse: bool = True, packing: Packing | None = N
 def infer(request: Request, wants_lse: bool = True) -> Any:
     """`attend` outside autograd and autocast; the only route that may append to a cache."""
     if request.dropout:
-        draw_rng_state(request)
+        _draw_rng_state(request)
     with torch.no_grad():
         if is_traced(request):
             appends = request.k_new is not None
@@ -42,7 +43,7 @@ def infer(request: Request, wants_lse: bool = True) -> Any:
         return execute.forward(request, wants_lse)
 
 
-def draw_rng_state(request: Request) -> None:
+def _draw_rng_state(request: Request) -> None:
     """Drawn on the device, it follows `manual_seed` and checkpointing, and each graph replay."""
     request.rng_state = torch.randint(2**32, (2,), device=request.q.device)
 

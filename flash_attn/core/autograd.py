@@ -1,35 +1,16 @@
 """The one gradient rule, attached both to an eager function and to the forward operator."""
 
 import copy
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from flash_attn.core import execute, operators
+from flash_attn.core.packing import Packing, separate
 from flash_attn.core.request import FIELDS, OPTION_FIELDS, TENSOR_FIELDS, Backprop, Request
 from flash_attn.core.tracing import is_traced
-
-
-class Packing(NamedTuple):
-    """The caller's tensors of which q, k and v are views, and how to take those views.
-
-    The backward pass takes the same views of each source's gradient and fills them in place.
-    """
-
-    sources: tuple[Tensor, ...]
-    unpack: Callable[..., Sequence[Tensor]]
-
-    def views(self) -> Sequence[Tensor]:
-        """q, k and v."""
-        return self.unpack(*self.sources)
-
-
-def separate(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The `Packing.unpack` of tensors that are not packed."""
-    return q, k, v
 
 
 def backward(request: Request, backprop: Backprop) -> Tensor:
@@ -88,7 +69,7 @@ class Attention(torch.autograd.Function):
 
 
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _save(ctx, Request(*inputs), Packing(inputs[:3], separate), *output)
+    _save(ctx, Request(*inputs), separate(*inputs[:3]), *output)
 
 
 @once_differentiable

@@ -19,7 +19,7 @@ def forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Tensor | 
     repeat = repeats.recall(signature)
     sizes = check(request) if repeat is None else repeat.sizes
     out = new_out(request, sizes)
-    lse = new_lse(request, sizes) if wants_lse or request.q.is_cuda else None
+    lse = new_lse(request, sizes) if wants_lse else None
     if repeat is not None and repeat.launch(request.q, request.k, request.v, out, lse):
         return out, lse
     if request.seqused_q is not None:  # backends skip the rows that it leaves out

@@ -5,7 +5,7 @@ Each takes a request's fields in order, so the schemas follow from `Request` its
 
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -24,14 +24,17 @@ _SCHEMA_TYPES = {
 }
 
 
-def schema_of(source: Callable[..., Any], mutates: Collection[str] = ()) -> str:
+def schema_of(
+    source: Callable[..., Any], mutates: Collection[str] = (), defaults: bool = False
+) -> str:
     """The parameters of `source` in the dispatcher's notation."""
     arguments = []
     for name, parameter in inspect.signature(source).parameters.items():
         kind = _SCHEMA_TYPES[parameter.annotation]
-        arguments.append(
-            f"{kind.replace('Tensor', f'Tensor({name}!)') if name in mutates else kind} {name}"
-        )
+        if name in mutates:
+            kind = kind.replace("Tensor", f"Tensor({name}!)")
+        has_default = defaults and parameter.default is not parameter.empty
+        arguments.append(f"{kind} {name}={parameter.default}" if has_default else f"{kind} {name}")
     return ", ".join(arguments)
 
 
@@ -44,6 +47,19 @@ def define(
     torch.library.impl(qualified, "default", real)
     torch.library.register_fake(qualified, fake)
     operator: Callable[..., Any] = getattr(torch.ops.flash_attn, name).default
+    return operator
+
+
+def define_composite(
+    function: Callable[..., Any], mutates: Collection[str] = ()
+) -> Callable[..., Any]:
+    """Register `function` under its own name, as an operator that tracers look through."""
+    qualified = f"flash_attn::{function.__name__}"
+    results = ", ".join(["Tensor"] * (len(get_args(function.__annotations__["return"])) or 1))
+    schema = f"({schema_of(function, mutates, defaults=True)}) -> ({results})"
+    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
+    torch.library.impl(qualified, "CompositeImplicitAutograd", function)
+    operator: Callable[..., Any] = getattr(torch.ops.flash_attn, function.__name__)
     return operator
 
 

@@ -121,7 +121,7 @@ def forward_call(
     tail = _FORWARD_TAIL.pack(
         _address(request.sinks),
         request.blind_lse,
-        request.splits,
+        max(request.splits, 0),
         _address(request.batch_index),
         _address(table),
         0 if table is None else table.stride(0),

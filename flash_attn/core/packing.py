@@ -1,0 +1,68 @@
+"""q, k and v as views of the tensors in which a caller has packed them."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from flash_attn_dist.errors import Problem
+
+
+class Packing(NamedTuple):
+    """The caller's tensors, and how to take q, k and v from them.
+
+    The backward pass takes the same views of each source's gradient and fills them in place.
+    """
+
+    sources: tuple[Tensor, ...]
+    unpack: Callable[..., Sequence[Tensor]]
+
+
+def separate(q: Tensor, k: Tensor, v: Tensor) -> Packing:
+    """Tensors that are not packed at all."""
+    return Packing((q, k, v), _as_they_are)
+
+
+def packed_kv(q: Tensor, kv: Tensor) -> tuple[Sequence[Tensor], Packing]:
+    """The views of kv as (..., 2, heads, dim)."""
+    _check_stack("kv", kv, 2)
+    return _unstack_kv(q, kv), Packing((q, kv), _unstack_kv)
+
+
+def packed_qkv(qkv: Tensor, num_heads_q: int | None = None) -> tuple[Sequence[Tensor], Packing]:
+    """The views of (..., 3, heads, dim), or of (batch, seqlen, num_heads_q + 2 * kv_heads, dim)."""
+    if num_heads_q is None or qkv.dim() != 4:
+        _check_stack("qkv", qkv, 3)
+        return _unstack_qkv(qkv), Packing((qkv,), _unstack_qkv)
+    kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
+    if odd or kv_heads <= 0:
+        raise Problem(
+            f"qkv has {qkv.shape[2]} heads, which is not num_heads_q={num_heads_q} "
+            "and then equally many for k and for v"
+        )
+    unpack = partial(_split_heads, num_heads_q, kv_heads)
+    return unpack(qkv), Packing((qkv,), unpack)
+
+
+def _as_they_are(*qkv: Tensor) -> Sequence[Tensor]:
+    return qkv
+
+
+def _unstack_kv(q: Tensor, kv: Tensor) -> Sequence[Tensor]:
+    return q, kv.select(-3, 0), kv.select(-3, 1)
+
+
+def _unstack_qkv(qkv: Tensor) -> Sequence[Tensor]:
+    return qkv.select(-3, 0), qkv.select(-3, 1), qkv.select(-3, 2)
+
+
+def _split_heads(heads: int, kv_heads: int, qkv: Tensor) -> Sequence[Tensor]:
+    return qkv[:, :, :heads], qkv[:, :, heads:-kv_heads], qkv[:, :, -kv_heads:]
+
+
+def _check_stack(name: str, tensor: Tensor, count: int) -> None:
+    if tensor.dim() < 4 or tensor.shape[-3] != count:
+        raise Problem(
+            f"{name} must have shape (..., {count}, heads, dim), not {tuple(tensor.shape)}"
+        )

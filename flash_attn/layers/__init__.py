@@ -1,0 +1,1 @@
+"""Modules that models build on."""

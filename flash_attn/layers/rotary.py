@@ -1,0 +1,159 @@
+"""Rotary position embeddings (Su et al., 2021), optionally with xPos decay (Sun et al., 2022)."""
+
+import torch
+from torch import Tensor
+
+from flash_attn.core.packing import packed_qkv
+from flash_attn.core.rotation import apply_rotary_emb_torch, rotate_half
+from flash_attn.ops.triton.rotary import apply_rotary, update
+from flash_attn_dist.errors import Problem
+
+__all__ = [
+    "RotaryEmbedding",
+    "apply_rotary_emb",
+    "apply_rotary_emb_func",
+    "apply_rotary_emb_kv_",
+    "apply_rotary_emb_qkv_",
+    "apply_rotary_emb_torch",
+    "rotate_half",
+]
+
+
+def apply_rotary_emb(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    inplace: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    cu_seqlens: Tensor | None = None,
+    max_seqlen: int | None = None,
+) -> Tensor:
+    """`apply_rotary`, with the arguments in another order."""
+    return apply_rotary(x, cos, sin, seqlen_offsets, cu_seqlens, max_seqlen, interleaved, inplace)
+
+
+apply_rotary_emb_func = apply_rotary_emb
+
+
+def apply_rotary_emb_qkv_(
+    qkv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    cos_k: Tensor | None = None,
+    sin_k: Tensor | None = None,
+    interleaved: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+    num_heads_q: int | None = None,
+) -> Tensor:
+    """Turn q and k in place; k by `cos_k` and `sin_k` if they are given.
+
+    qkv is (batch, seqlen, 3, heads, dim), or (batch, seqlen, num_heads_q + 2 * kv_heads, dim).
+    """
+    k_tables = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
+
+    def turn(stack: Tensor) -> None:
+        (q, k, _), _ = packed_qkv(stack, num_heads_q)
+        for x, tables in ((q, (cos, sin)), (k, k_tables)):
+            x.copy_(apply_rotary(x, *tables, seqlen_offsets, interleaved=interleaved))
+
+    return update(qkv, turn)
+
+
+def apply_rotary_emb_kv_(
+    kv: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    seqlen_offsets: int | Tensor = 0,
+) -> Tensor:
+    """Turn the k of (batch, seqlen, 2, heads, dim) in place."""
+
+    def turn(stack: Tensor) -> None:
+        k = stack[:, :, 0]
+        k.copy_(apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved))
+
+    return update(kv, turn)
+
+
+class RotaryEmbedding(torch.nn.Module):
+    """Keeps the tables for the first `dim` features. `scale_base` turns xPos on; 512 is usual."""
+
+    inv_freq: Tensor
+    scale: Tensor | None
+
+    def __init__(
+        self,
+        dim: int,
+        base: float = 10000.0,
+        interleaved: bool = False,
+        scale_base: float | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.base = dim, float(base)
+        self.interleaved, self.scale_base = interleaved, scale_base
+        self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
+        scale = None if scale_base is None else (self._fractions(device) + 0.4) / 1.4
+        self.register_buffer("scale", scale, persistent=False)
+        self._seq_len_cached = 0
+        self._cos_cached: Tensor | None = None
+        self._sin_cached: Tensor | None = None
+        self._cos_k_cached: Tensor | None = None
+        self._sin_k_cached: Tensor | None = None
+
+    def forward(
+        self,
+        qkv: Tensor,
+        kv: Tensor | None = None,
+        seqlen_offset: int | Tensor = 0,
+        max_seqlen: int | None = None,
+        num_heads_q: int | None = None,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Turn qkv in place; or, given kv, take the first argument as q and return (q, kv).
+
+        Offsets in a tensor are not read on the host, so `max_seqlen` must then size the tables.
+        """
+        if max_seqlen is None and not isinstance(seqlen_offset, Tensor):
+            max_seqlen = qkv.shape[1] + seqlen_offset
+        if max_seqlen is not None:
+            self._update_cos_sin_cache(max_seqlen, qkv.device, qkv.dtype)
+        cos, sin = self._cos_cached, self._sin_cached
+        if cos is None or sin is None:
+            raise Problem("seqlen_offset is a tensor, and no tables exist", fix="pass max_seqlen")
+        cos_k = cos if self._cos_k_cached is None else self._cos_k_cached
+        sin_k = sin if self._sin_k_cached is None else self._sin_k_cached
+        if kv is None:
+            return apply_rotary_emb_qkv_(
+                qkv, cos, sin, cos_k, sin_k, self.interleaved, seqlen_offset, num_heads_q
+            )
+        q = apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset)
+        return q, apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset)
+
+    def _fractions(self, device: torch.device | str | None) -> Tensor:
+        return torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim
+
+    def _compute_inv_freq(self, device: torch.device | str | None = None) -> Tensor:
+        return torch.pow(self.base, self._fractions(device)).reciprocal()
+
+    def _update_cos_sin_cache(
+        self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        old = self._cos_cached
+        long_enough = seqlen <= self._seq_len_cached
+        if old is not None and long_enough and (old.device, old.dtype) == (device, dtype):
+            return
+        self._seq_len_cached = seqlen
+        # Angles need fp32, whatever the module has been cast to.
+        intact = self.inv_freq.dtype == torch.float32 and not self.inv_freq.is_meta
+        inv_freq = self.inv_freq.to(device) if intact else self._compute_inv_freq(device)
+        positions = torch.arange(seqlen, device=inv_freq.device, dtype=torch.float32)[:, None]
+        cos, sin = (positions * inv_freq).cos(), (positions * inv_freq).sin()
+        if self.scale is not None and self.scale_base is not None:
+            decay = self.scale.to(positions) ** ((positions - seqlen // 2) / self.scale_base)
+            self._cos_k_cached, self._sin_k_cached = (
+                (cos / decay).to(dtype),
+                (sin / decay).to(dtype),
+            )
+            cos, sin = cos * decay, sin * decay
+        self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)

@@ -1,0 +1,1 @@
+"""Operations other than attention, at the import paths that libraries use."""

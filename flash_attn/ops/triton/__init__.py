@@ -1,0 +1,1 @@
+"""Named for compatibility: what is here is plain PyTorch, and needs no Triton."""

@@ -1,0 +1,110 @@
+"""The differentiable functions. Each returns out, or (out, lse) with `return_attn_probs`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from flash_attn.core.arguments import set_sequences
+from flash_attn.core.attend import attend
+from flash_attn.core.packing import Packing, packed_qkv
+from flash_attn.core.request import Request
+from flash_attn_3.options import new_request
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn.flash_attn_func`, with FP8 and chunks in place of dropout and ALiBi.
+
+    Args:
+        q_descale: fp32 (batch, kv_heads) factors that restore a float8_e4m3fn q.
+        k_descale: the same for k.
+        v_descale: the same for v.
+        attention_chunk: if positive, a query sees only the keys in its own chunk of this size.
+        num_splits: into how many parts the keys are split; 0 chooses.
+    """
+    descales = q_descale, k_descale, v_descale
+    options = softmax_scale, causal, window_size, attention_chunk, softcap
+    request = new_request((q, k, v), *options, descales, num_splits, qv)
+    return _result(request, deterministic, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is (batch, seqlen, 3, heads, dim), or (batch, seqlen, num_heads_q + 2 kv_heads, dim)."""
+    views, packing = packed_qkv(qkv, num_heads_q)
+    options = softmax_scale, causal, window_size, attention_chunk, softcap
+    request = new_request(views, *options, (q_descale, k_descale, v_descale))
+    return _result(request, deterministic, return_attn_probs, packing)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor | None,
+    cu_seqlens_k: Tensor | None,
+    max_seqlen_q: int | Tensor | None,
+    max_seqlen_k: int | Tensor | None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    qv: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Packed sequences, of which only the first `seqused_q` and `seqused_k` rows count."""
+    descales = q_descale, k_descale, v_descale
+    options = softmax_scale, causal, window_size, attention_chunk, softcap
+    request = new_request((q, k, v), *options, descales, num_splits, qv)
+    set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    request.seqused_q, request.seqused_k = seqused_q, seqused_k
+    return _result(request, deterministic, return_attn_probs)
+
+
+def _result(
+    request: Request, deterministic: bool, wants_lse: bool, packing: Packing | None = None
+) -> Any:
+    request.deterministic = deterministic
+    out, lse = attend(request, wants_lse, packing)
+    return (out, lse) if wants_lse else out
