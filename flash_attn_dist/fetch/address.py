@@ -31,10 +31,10 @@ class Url:
     def of(self, name: str) -> str:
         return f"{self.base}/{quote(name)}" + (self.query and f"?{self.query}")
 
-    def censor(self, message: str) -> str:
-        """A library's message without this URL's token or any URL's password."""
-        message = re.sub(r"(?<=://)\S*@", "***@", message)
-        return message.replace(self.query, "***") if self.query else message
+
+def censor(message: str) -> str:
+    """A library's message without the password or the token of any URL in it."""
+    return re.sub(r"(?<=://)\S*(?=@)|(?<=\?)\S+", "***", message)
 
 
 def parse_address(text: str) -> Url | Path:

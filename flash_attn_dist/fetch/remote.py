@@ -16,7 +16,7 @@ from requests.adapters import HTTPAdapter
 from requests.auth import HTTPBasicAuth
 
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch.address import Url
+from flash_attn_dist.fetch.address import Url, censor
 
 _CHUNK = 1 << 16
 _OTHER_WAYS = (
@@ -72,7 +72,7 @@ def read_remote(url: Url, name: str, start: int = 0, size: int = 0) -> Iterator[
             if (pause := next(pauses, None)) is None:
                 raise Problem(
                     f"the release host is unreachable: {url}/{name}",
-                    f"The last of {len(PATIENCE.pauses) + 1} attempts: {url.censor(str(failure))}",
+                    f"The last of {len(PATIENCE.pauses) + 1} attempts: {censor(str(failure))}",
                     fix=f"check the network and HTTPS_PROXY, and try again; or {_OTHER_WAYS}",
                 ) from None
             time.sleep(min(max(pause, failure.retry_after), PATIENCE.longest_pause))
@@ -103,7 +103,7 @@ def _diagnose(error: Exception, url: Url) -> Exception:
     if "CERTIFICATE_VERIFY_FAILED" in str(error):
         return Problem(
             f"the certificate of {url} is not trusted",
-            url.censor(str(error)),
+            censor(str(error)),
             fix="if it comes from a private CA, set SSL_CERT_FILE or REQUESTS_CA_BUNDLE to that CA",
         )
     if isinstance(error, requests.exceptions.InvalidURL):  # its message may quote half a password
