@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fnmatch
 import shutil
 import zipfile
 from dataclasses import dataclass
@@ -77,5 +78,5 @@ class Toolchain:
         download = module("pip", "download", *target, "-d", folder, f"{project}=={major}.{minor}.*")
         run(f"download the CUDA runtime for {self.system.arch}", download)
         with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-            (name,) = (name for name in wheel.namelist() if name.endswith("/libcudart_static.a"))
-            (folder / "libcudart_static.a").write_bytes(wheel.read(name))
+            for name in fnmatch.filter(wheel.namelist(), "*.a"):
+                (folder / Path(name).name).write_bytes(wheel.read(name))

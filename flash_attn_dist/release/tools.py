@@ -47,7 +47,7 @@ def run(
     if done.returncode:
         raise Problem(
             f"could not {purpose}",
-            *done.stdout.splitlines()[-10:],
+            *filter(None, done.stdout.splitlines()[-10:]),
             fix="mend what is reported above and run this again; finished work is kept",
         )
     return done.stdout
