@@ -11,8 +11,14 @@ from flash_attn_dist.doctor import command as doctor
 from flash_attn_dist.errors import exit_on_problem
 from flash_attn_dist.fetch import command as fetch
 from flash_attn_dist.release import command as release
+from flash_attn_dist.settings import reference_table
 
 _INTERRUPTED = 130
+
+
+def _list_settings(arguments: argparse.Namespace) -> int:
+    print(reference_table())
+    return 0
 
 
 @exit_on_problem()
@@ -24,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (doctor, build, fetch, release):
         module.add_commands(subparsers)
+    listing = subparsers.add_parser("settings", help="list the environment variables")
+    listing.set_defaults(run=_list_settings)
     arguments = parser.parse_args(argv)
     try:
         return arguments.run(arguments)

@@ -59,7 +59,7 @@ def _optional(names: str, parse: Callable[[str], T], meaning: str) -> Setting[T 
     return Setting(tuple(names.split()), parse, None, meaning)
 
 
-_DISABLE = {name: _flag(DISABLE_PREFIX + name, "Leave these kernels out.") for name in FEATURES}
+_DISABLE = {name: _flag(DISABLE_PREFIX + name, "") for name in FEATURES}
 
 
 class Settings:
@@ -75,11 +75,13 @@ class Settings:
         "auto",
         "`rocm` makes a pure wheel, which runs on Triton; `auto` goes by the GPUs present.",
     )
-    triton_amd = _flag("FLASH_ATTENTION_TRITON_AMD_ENABLE", "Use the Triton family.")
-    amd_archs = _optional("GPU_ARCHS", values.words, "AMD targets. Triton compiles at first use.")
+    triton_amd = _flag(
+        "FLASH_ATTENTION_TRITON_AMD_ENABLE", "A pure wheel; at run time, the Triton family."
+    )
+    amd_archs = _optional("GPU_ARCHS", values.words, "No effect: Triton compiles at first use.")
     force_build = _flag("FLASH_ATTENTION_FORCE_BUILD", "Never fetch a prebuilt wheel.")
     skip_build = _flag("FLASH_ATTENTION_SKIP_CUDA_BUILD", "Never compile.")
-    offline = _flag("FLASH_ATTENTION_OFFLINE_BUILD", "Use no network.")
+    offline = _flag("FLASH_ATTENTION_OFFLINE_BUILD", "Contact no release host.")
     force_cxx11_abi = _flag("FLASH_ATTENTION_FORCE_CXX11_ABI", "No effect: the interface is C.")
     local_version = _optional(
         "FLASH_ATTN_LOCAL_VERSION",
@@ -122,7 +124,10 @@ class Settings:
         "FLASH_ATTN_LIBRARY", values.path, "Load this library file, whatever its sources."
     )
     backend = Setting(
-        ("FLASH_ATTN_BACKEND",), values.choice(*BACKENDS), "auto", "Force a kernel family."
+        ("FLASH_ATTN_BACKEND",),
+        values.choice(*BACKENDS),
+        "auto",
+        f"The family of kernels: {', '.join(BACKENDS)}.",
     )
 
     def __init__(self, environ: Mapping[str, str] = os.environ) -> None:
@@ -172,6 +177,15 @@ class Settings:
 DECLARED = {key: value for key, value in vars(Settings).items() if isinstance(value, Setting)}
 DECLARED |= _DISABLE
 NAMES = tuple(name for setting in DECLARED.values() for name in setting.names)
+
+
+def reference_table() -> str:
+    """Every setting, in Markdown. docs/building.md holds a copy, which a test keeps current."""
+    plain = (setting for key, setting in DECLARED.items() if key not in _DISABLE)
+    rows = {", else ".join(f"`{name}`" for name in s.names): s.meaning for s in plain}
+    rows[f"`{DISABLE_PREFIX}<NAME>`"] = f"Leave kernels out. Names: {', '.join(FEATURES)}."
+    lines = (f"| {names} | {meaning} |" for names, meaning in rows.items())
+    return "\n".join(["| Variable | Meaning |", "|---|---|", *lines])
 
 
 def _nearest(name: str) -> str:

@@ -20,8 +20,8 @@ def ours(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 
 
 def pytorch(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    heads_first = (tensor.transpose(1, 2) for tensor in (q, k, v))
-    return scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    return scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
 
 def both_passes(attention: Attention, tensors: Tensor) -> list[Tensor]:

@@ -1,0 +1,119 @@
+"""The toy through real installers. The nvcc is fake unless a test says otherwise."""
+
+import shlex
+import sys
+import tarfile
+import zipfile
+
+import pytest
+
+from flash_attn_dist import VERSION
+from flash_attn_dist.build import requirements
+from tests.build.fakes import compiled, fake_nvcc
+
+pytestmark = pytest.mark.slow
+
+PIP = (sys.executable, "-m", "pip")
+UV = (sys.executable, "-m", "uv")
+FIND = (
+    "from flash_attn_dist import library, machine;"
+    "print(library.find_library(machine.Gpu('H100', 90), None).path)"
+)
+
+
+@pytest.fixture
+def python(run, tmp_path):
+    """The interpreter of an empty environment: no torch, setuptools or even pip."""
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    return tmp_path / "venv/bin/python"
+
+
+def names_in(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.namelist()
+
+
+def test_pip_installs_an_sdist_with_no_torch_anywhere(run, toy, fake_cuda, python, tmp_path):
+    run(sys.executable, "-m", "build", "--sdist", "--no-isolation", toy)
+    [sdist] = (toy / "dist").iterdir()
+    assert sdist.name == f"flash_attn-{VERSION}.tar.gz"
+    with tarfile.open(sdist) as archive:
+        assert f"flash_attn-{VERSION}/csrc/first.cuh" in archive.getnames()
+    run(*PIP, "--python", python, "install", "--no-deps", "--no-cache-dir", sdist)
+    assert run(python, "-c", FIND).stdout.startswith(str(tmp_path / "venv"))
+    assert run(python.with_name("flash-attn"), "--version").stdout.strip() == VERSION
+    [info] = (tmp_path / "venv").glob("lib/*/site-packages/flash_attn-*.dist-info")
+    assert "flash_attn" in (info / "top_level.txt").read_text().split()
+    assert "Requires-Dist: torch\n" in (info / "METADATA").read_text()  # row 11: any torch
+
+
+def test_uv_installs_a_git_url(run, toy, fake_cuda, python, tmp_path):
+    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.org")
+    for arguments in (["init"], ["add", "."], ["commit", "--message=toy"]):
+        run(*git, *arguments, cwd=toy)
+    run(*UV, "pip", "install", "--python", python, "--no-deps", f"git+{toy.as_uri()}")
+    assert run(python, "-c", FIND).stdout.startswith(str(tmp_path / "venv"))
+
+
+def test_row_10_one_command_mends_a_build_without_isolation(run, toy, fake_cuda, python, bare_bin):
+    (bare_bin / "ninja").unlink()
+    bare = {"PATH": str(bare_bin)}
+    install = (*PIP, "--python", python, "install", "--no-build-isolation", "--no-deps", toy)
+    stops = [
+        run(*install, status=1, **bare),
+        run(python, "setup.py", "build", cwd=toy, status=1, **bare),
+    ]
+    [fix] = {(stop.stdout + stop.stderr).split("fix: ")[1].splitlines()[0] for stop in stops}
+    words = shlex.split(fix)
+    assert words[:4] == [str(python), "-m", "pip", "install"]
+    assert {"setuptools>=77", requirements.NINJA, requirements.CUTLASS} <= set(words)
+    assert compiled(fake_cuda) == []
+
+    run(*UV, "pip", "install", "--python", python, *words[4:])
+    run(*install, **bare)
+    run(python, "-c", FIND)
+
+
+def test_row_10_setup_py(run, toy, fake_cuda, tmp_path):
+    setup = (sys.executable, "setup.py")
+    run(*setup, "install", f"--root={tmp_path}/root", cwd=toy)
+    [package] = (tmp_path / "root").rglob("flash_attn_dist")
+    assert run(sys.executable, "-c", FIND, cwd=package.parent).stdout.startswith(str(package))
+
+    run(*setup, "bdist_wheel", cwd=toy, FLASH_ATTN_LOCAL_VERSION="mine")
+    [wheel] = (toy / "dist").iterdir()
+    assert wheel.name.startswith(f"flash_attn-{VERSION}.mine-12-py3-none-linux_")
+    assert "flash_attn_dist/libflash_attn.so" in names_in(wheel)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"BUILD_TARGET": "rocm"}, {"FLASH_ATTENTION_SKIP_CUDA_BUILD": "TRUE"}]
+)
+def test_row_21_a_pure_wheel_needs_no_tools_and_takes_no_stale_library(
+    run, toy, fake_cuda, setting
+):
+    run(sys.executable, "setup.py", "build", cwd=toy)
+    (toy / "build/lib").symlink_to(next((toy / "build").glob("lib.*")))
+    run(sys.executable, "-m", "build", "--wheel", "--no-isolation", toy, PATH="", **setting)
+    [wheel] = (toy / "dist").iterdir()
+    assert wheel.name == f"flash_attn-{VERSION}-py3-none-any.whl"
+    assert [
+        name
+        for name in names_in(wheel)
+        if not name.endswith(".py") and "_dist/" in name and "html" not in name
+    ] == ["flash_attn_dist/fingerprint.txt"]
+
+
+def test_row_7_through_pip(run, toy, fake_cuda):
+    errors = "seq -f 'csrc/api.cpp:%g: error: oops' 500"
+    fake_nvcc(fake_cuda, "12.9", f'if [ "$source" = api.cpp ]; then {errors}; exit 1; fi')
+    output = run(*PIP, "wheel", "--no-build-isolation", "--no-deps", toy, status=1).stderr
+    shown = output[output.index("lines of output]") : output.index("[end of output]")]
+    assert "csrc/api.cpp:1: error: oops" in shown and len(shown.splitlines()) < 30
+
+
+def test_an_editable_install_notices_edited_kernels(run, toy, fake_cuda, python):
+    run(*UV, "pip", "install", "--python", python, "--no-deps", "--editable", toy)
+    assert run(python, "-c", FIND).stdout.startswith(str(toy))
+    (toy / "csrc/first.cuh").write_text("// edited")
+    assert "built from other sources" in run(python, "-c", FIND, status=1).stderr
