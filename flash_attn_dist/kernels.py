@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 
 class Code(enum.Enum):
@@ -12,7 +12,7 @@ class Code(enum.Enum):
 
     HOST = "host"  # none
     PORTABLE = "portable"  # every target, all from compute_80
-    CHAINED = "chained"  # every target; from compute_90 for sm_90 and later, so launches can overlap
+    CHAINED = "chained"  # every target; from compute_90 for sm_90 and later, to overlap launches
     HOPPER = "hopper"  # sm_90a alone
 
 
@@ -27,47 +27,70 @@ class Unit:
     kernels: tuple[str, ...] = ()
 
 
+_HEAD_SIZES = (64, 96, 128, 192, 256)
+_FP8_HEAD_SIZES = (64, 128, 256)
+_ELEMENT_FLAGS = {"bf16": None, "fp16": "FP16", "e4m3": "FP8"}
+_MODIFIER_FLAGS = frozenset({"SOFTCAP", "ALIBI", "DROPOUT"})
+
+
 @dataclass(frozen=True)
 class _Source:
-    """A file that is compiled once for each element type and head size class."""
+    """A file that is compiled once for each head size class, with every element type in one run.
+
+    Parsing CuTe costs more than a kernel does, so finer units would lengthen the build.
+    """
 
     path: str
     code: Code
-    flags: tuple[str, ...] = ()  # any one of them leaves the file out
-    elements: tuple[str, ...] = ("bf16", "fp16")
-    dims: tuple[tuple[int, int], ...] = ((64, 64), (96, 96), (128, 128), (192, 192), (256, 256))
-    modified_flags: tuple[str, ...] = ()  # all of them together leave out the "modified" variant
+    flag: str | None = None  # leaves the file out
+    modifiers: frozenset[str] = frozenset()  # all together leave out the "modified" variant
+    fp8: bool = False
+
+    def sizes(self) -> list[tuple[int, int]]:
+        narrow_value = [(192, 128)] if self.code is Code.HOPPER else []
+        return [(size, size) for size in _HEAD_SIZES] + narrow_value
+
+    def elements(self, size: int) -> list[str]:
+        return ["bf16", "fp16", *(["e4m3"] if self.fp8 and size in _FP8_HEAD_SIZES else [])]
 
 
-_ELEMENT_FLAGS = {"fp16": "FP16", "e4m3": "FP8"}
-_HOPPER = _Source("", Code.HOPPER, dims=(*_Source.dims, (192, 128)), modified_flags=("SOFTCAP",))
-_PORTABLE = _Source("", Code.PORTABLE, modified_flags=("SOFTCAP", "ALIBI", "DROPOUT"))
 _SOURCES = (
-    replace(_PORTABLE, path="portable/forward.cu"),
-    replace(_PORTABLE, path="portable/backward.cu", flags=("BACKWARD",)),
+    _Source("portable/backward.cu", Code.PORTABLE, "BACKWARD", _MODIFIER_FLAGS),
+    _Source("hopper/backward.cu", Code.HOPPER, "BACKWARD", frozenset({"SOFTCAP"})),
+    _Source("hopper/forward.cu", Code.HOPPER, modifiers=frozenset({"SOFTCAP"}), fp8=True),
+    _Source("portable/forward.cu", Code.PORTABLE, modifiers=_MODIFIER_FLAGS),
+    _Source("portable/decode.cu", Code.CHAINED),
 )
-_HOST_SOURCES = ("api", "validate", "device", "registry", "forward", "backward", "tensor_map")
+_HOST_SOURCES = (
+    "api",
+    "backward",
+    "device",
+    "forward",
+    "pass",
+    "registry",
+    "tensor_map",
+    "validate",
+)
 
 
 def _instances(source: _Source, disabled: Set[str]) -> Iterator[Unit]:
-    modified = not disabled >= set(source.modified_flags)
-    for element in source.elements:
-        for dim, value_dim in source.dims:
-            flags = {*source.flags, _ELEMENT_FLAGS.get(element), f"HDIM{dim}"}
-            size = f"d{dim}"
-            if value_dim != dim:
-                flags.add(f"HDIMDIFF{dim}")
-                size += f"v{value_dim}"
-            if flags.isdisjoint(disabled):
-                name = f"{source.path.removesuffix('.cu').replace('/', '_')}_{element}_{size}"
-                defines = (
-                    f"FA_ELEMENT={element}",
-                    f"FA_HEAD_DIM={dim}",
-                    f"FA_VALUE_DIM={value_dim}",
-                    f"FA_MODIFIED={modified:d}",
-                )
-                kernels = (name, f"{name}_modified") if modified else (name,)
-                yield Unit(name, source.path, source.code, defines, kernels)
+    modified = not disabled >= source.modifiers
+    stem = source.path.removesuffix(".cu").replace("/", "_")
+    for dim, value_dim in source.sizes():
+        narrow = value_dim != dim
+        if {source.flag, f"HDIM{dim}", f"HDIMDIFF{dim}" if narrow else None} & disabled:
+            continue
+        size = f"d{dim}v{value_dim}" if narrow else f"d{dim}"
+        elements = [e for e in source.elements(dim) if _ELEMENT_FLAGS[e] not in disabled]
+        defines = (
+            f"FA_HEAD_DIM={dim}",
+            f"FA_VALUE_DIM={value_dim}",
+            f"FA_MODIFIED={modified:d}",
+            *(f"FA_WITH_{element.upper()}" for element in elements),
+        )
+        variants = ("", "_modified") if modified else ("",)
+        kernels = tuple(f"{stem}_{e}_{size}{variant}" for e in elements for variant in variants)
+        yield Unit(f"{stem}_{size}", source.path, source.code, defines, kernels)
 
 
 def _kernel_units(disabled: Set[str], hopper: bool) -> list[Unit]:
@@ -80,20 +103,17 @@ def effective_flags(disabled: Set[str], hopper: bool) -> frozenset[str]:
 
     The others save nothing, and their features stay. SM80 concerns targets, not kernels.
     """
-
-    def saves(flag: str) -> bool:
-        alone = _kernel_units({flag}, hopper) != _kernel_units(set(), hopper)
-        together = set(_PORTABLE.modified_flags)
-        return alone or (flag in together and disabled >= together)
-
-    return frozenset(filter(saves, disabled))
+    everything = _kernel_units(set(), hopper)
+    alone = {flag for flag in disabled if _kernel_units({flag}, hopper) != everything}
+    return frozenset(alone | (_MODIFIER_FLAGS if disabled >= _MODIFIER_FLAGS else set()))
 
 
 def units(disabled: Set[str], hopper: bool) -> list[Unit]:
-    """Everything to compile. `hopper` says whether sm_90a is among the targets."""
-    flags = tuple(f"FA_DISABLE_{flag}" for flag in sorted(effective_flags(disabled, hopper)))
+    """Everything to compile, slowest first. `hopper` says whether sm_90a is among the targets."""
+    left_out = "".join(f"{flag}_" for flag in sorted(effective_flags(disabled, hopper)))
+    defines = {"registry": (f"FA_DISABLED=_{left_out}",)}
     host = [
-        Unit(f"host_{name}", f"host/{name}.cpp", Code.HOST, flags if name == "registry" else ())
+        Unit(f"host_{name}", f"host/{name}.cpp", Code.HOST, defines.get(name, ()))
         for name in _HOST_SOURCES
     ]
     support = Unit("support", "support/support.cu", Code.CHAINED, kernels=("support",))

@@ -81,7 +81,8 @@ typedef struct {
   int64_t alibi_batch_stride;
 
   fa_tensor q, k, v, out;
-  float* lse; /* contiguous (batch, heads, q_rows), or (heads, q_rows) when q is packed */
+  /* Contiguous (batch, heads, q_rows), or (heads, q_rows) when q is packed. Optional in forward. */
+  float* lse;
 } fa_attention;
 
 /* Rows to write into the cache at seqused_k before attending. Rows that do not fit are dropped. */

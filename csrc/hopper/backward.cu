@@ -1,0 +1,25 @@
+// The instances of the Hopper backward.
+#include "hopper/backward_keys.cuh"
+#include "hopper/backward_queries.cuh"
+#include "hopper/backward_wide_keys.cuh"
+
+namespace fa::hopper {
+
+template <class V>
+struct BackwardKernels {
+  static void add() {
+    constexpr bool kWide = V::kHeadDim > 128;
+    using Queries = BackwardQueries<V>;
+    using Keys = std::conditional_t<kWide, BackwardWideKeys<V>, BackwardKeys<V, false>>;
+    add_kernel<Queries>(Role::kHopperBackwardQueries, backward_queries<Queries>);
+    add_kernel<Keys>(Role::kHopperBackwardKeys, backward_keys<Keys>);
+    if constexpr (!kWide && !V::kModified) {
+      using Fused = BackwardKeys<V, true>;
+      add_kernel<Fused>(Role::kHopperBackwardFused, backward_keys<Fused>);
+    }
+  }
+};
+
+static const bool kAdded = add_variants<BackwardKernels>();
+
+}  // namespace fa::hopper

@@ -1,0 +1,111 @@
+// dK and dV for head sizes above 128, where one warpgroup's registers cannot hold both. The two
+// warpgroups share 64 keys: one computes P and dV, and hands P to the other, which computes dS and dK.
+#pragma once
+
+#include "hopper/key_jobs.cuh"
+#include "hopper/score_gradient.cuh"
+
+namespace fa::hopper {
+
+template <class V>
+struct BackwardWideKeys : V {
+  using T = typename V::Element;
+  static constexpr int kQueries = 64, kKeys = 64, kThreads = 384;
+  static constexpr int kStages = V::kHeadDim <= 192 ? 3 : 2;
+
+  struct Storage {
+    // In register order: each thread reads what its counterpart wrote.
+    float4 handed[2][kQueries / 8][128];
+    KeyTiles<V, kQueries, kKeys, kStages, 1> tiles;
+
+    FA_DEVICE void initialise() { tiles.initialise(4); }
+  };
+
+  // Named barriers for each of the two stages of `handed`.
+  static constexpr int kHandedFull = 1, kHandedEmpty = 3;
+
+  static FA_DEVICE void compute_dv(const BackwardParams& params, Storage& shared) {
+    const Problem& p = params.problem;
+    auto& tiles = shared.tiles;
+    Reader k(tiles.k_gates);
+    Reader q(tiles.q_gates);
+    Reader dout(tiles.dout_gates);
+    int slot = 0;
+    follow_jobs(tiles.queue, [&](const Job& job) {
+      const RowMask mask = key_mask(p, job, job.first);
+      Accumulator<V::kValueDim> dv = {};
+      QueryWalk<kQueries> walk(p, job);
+      if (!walk.done()) k.wait();
+      for (; !walk.done(); walk.advance(), slot ^= 1) {
+        const int stage = q.wait();
+        Accumulator<kQueries> scores, slopes;
+        start_product<T, V::kHeadDim>(scores, rows(tiles.k[0]), rows(tiles.q[stage]));
+        finish<0>(scores);
+        if (walk.last()) k.release();
+        // With dP - delta taken as 1, "dS" is the factor that the other warpgroup needs.
+        const ByColumn lse{tiles.lse[stage]};
+        slopes.fill(1);
+        if constexpr (!V::kModified) to_weights(p, scores, mask, walk.position(), lse);
+        to_score_gradients<V::kModified>(p, scores, slopes, mask, walk.position(), lse,
+                                         [](int, int) { return 0.f; });
+        auto weights = to_operand<T>(scores);
+        start_adding<T, kQueries>(dv, weights, columns(tiles.dout[dout.wait()]));
+        q.release();
+        meet(kHandedEmpty + slot);
+        FA_UNROLL for (int i = 0; i < kQueries / 8; ++i) {
+          const float* x = slopes.x + 4 * i;
+          shared.handed[slot][i][threadIdx.x % 128] = {x[0], x[1], x[2], x[3]};
+        }
+        arrive(kHandedFull + slot);
+        finish<0>(dv);
+        dout.release();
+      }
+      write_rows<T>(params.dv, job.sequence.k, job.head, job.first + warp() % 4 * 16, 0, p.value_dim, dv, 1);
+    });
+  }
+
+  static FA_DEVICE void compute_dk(const BackwardParams& params, Storage& shared) {
+    const Problem& p = params.problem;
+    auto& tiles = shared.tiles;
+    Reader v(tiles.v_gates);
+    Reader q(tiles.q_gates);
+    Reader dout(tiles.dout_gates);
+    int slot = 0;
+    arrive(kHandedEmpty);
+    arrive(kHandedEmpty + 1);
+    follow_jobs(tiles.queue, [&](const Job& job) {
+      Accumulator<V::kHeadDim> dk = {};
+      QueryWalk<kQueries> walk(p, job);
+      if (!walk.done()) v.wait();
+      for (; !walk.done(); walk.advance(), slot ^= 1) {
+        const int stage = dout.wait();
+        Accumulator<kQueries> grads;
+        start_product<T, V::kValueDim>(grads, rows(tiles.v[0]), rows(tiles.dout[stage]));
+        finish<0>(grads);
+        if (walk.last()) v.release();
+        const ByColumn delta{tiles.delta[stage]};
+        grads.each([&](float& x, int r, int c) { x -= delta(r, c); });
+        pin(grads);
+        dout.release();
+        meet(kHandedFull + slot);
+        FA_UNROLL for (int i = 0; i < kQueries / 8; ++i) {
+          const auto [a, b, c, d] = shared.handed[slot][i][threadIdx.x % 128];
+          float* x = grads.x + 4 * i;
+          x[0] *= a, x[1] *= b, x[2] *= c, x[3] *= d;
+        }
+        auto ds = to_operand<T>(grads);
+        start_adding<T, kQueries>(dk, ds, columns(tiles.q[q.wait()]));
+        arrive(kHandedEmpty + slot);
+        finish<0>(dk);
+        q.release();
+      }
+      write_rows<T>(params.dk, job.sequence.k, job.head, job.first + warp() % 4 * 16, 0, p.head_dim, dk, p.scale);
+    });
+  }
+
+  static FA_DEVICE void compute(const BackwardParams& params, Storage& shared, int index) {
+    index == 0 ? compute_dv(params, shared) : compute_dk(params, shared);
+  }
+};
+
+}  // namespace fa::hopper

@@ -1,0 +1,108 @@
+// The Hopper forward's shared memory, and the warps that fill it.
+#pragma once
+
+#include "hopper/jobs.cuh"
+#include "hopper/tiles.h"
+#include "hopper/transpose.cuh"
+#include "hopper/wgmma.cuh"
+
+namespace fa::hopper {
+
+template <class V>
+struct Forward : V {
+  using T = typename V::Element;
+  static constexpr bool kFp8 = sizeof(T) == 1;
+  static constexpr ForwardTile kTile =
+      kFp8 ? fp8_forward_tile(V::kHeadDim) : forward_tile(V::kHeadDim, V::kValueDim);
+  static constexpr int kWarpgroups = kTile.warpgroups, kThreads = 128 * (kWarpgroups + 1);
+  static constexpr int kQueries = 64 * kWarpgroups, kKeys = kTile.keys;
+  static constexpr int kStages = kTile.stages, kQStages = kTile.q_stages;
+  static constexpr bool kQInRegisters = kTile.q_in_registers, kTurns = kTile.turns, kLazy = kTile.lazy, kOverlap = kTile.overlap;
+
+  struct Untransposed {};
+  struct Transposed {
+    TileOf<T, V::kValueDim, kKeys> v_transposed[kStages];
+  };
+  struct Storage : std::conditional_t<kFp8, Transposed, Untransposed> {
+    TileOf<T, 64, V::kHeadDim> q[kWarpgroups][kQStages];
+    TileOf<T, kKeys, V::kHeadDim> k[kStages];
+    TileOf<T, kKeys, V::kValueDim> v[kStages];
+    Gates<kQStages> q_gates[kWarpgroups];
+    Gates<kStages> k_gates, v_gates, transposed_gates;
+    JobQueue queue;
+
+    FA_DEVICE void initialise() {
+      constexpr int kWarps = 4 * kWarpgroups;
+      FA_UNROLL for (auto& gates : q_gates) gates.initialise(4);
+      k_gates.initialise(kWarps);
+      v_gates.initialise(kFp8 ? 1 : kWarps);
+      if (kFp8) transposed_gates.initialise(kWarps);
+      queue.gates.initialise(kWarps + (kFp8 ? 3 : 2));
+    }
+  };
+};
+
+template <class C>
+FA_DEVICE Job plan_forward_job(const ForwardParams& params, int index) {
+  Job job = plan_query_job<C::kQueries, C::kKeys>(params.problem, params.schedule, index,
+                                                  params.partials.splits, params.page_box);
+  // A job with no keys runs one masked block of zeros, which keeps the pipeline in step.
+  if (job.blocks.count == 0) {
+    job.sequence.k.length = 0;
+    job.blocks = {0, 1};
+  }
+  return job;
+}
+
+template <class C, class Tiles>
+FA_DEVICE void stream_keys(const ForwardParams& params, const Job& job, Writer<C::kStages>& ring,
+                           Tiles& tiles, const TensorMap& map) {
+  using T = typename C::Element;
+  const Problem& p = params.problem;
+  const Source from{map, p.keys.rows};
+  const int head = p.group.divide(job.head);
+  FA_ROLLED for (int block = 0; block < job.blocks.count; ++block) {
+    const int key = job.blocks.begin + block * C::kKeys;
+    if (p.cache.page_table) {
+      load_pages<T>(ring, tiles, from, p.cache, params.page_box, job.sequence.k, head, key);
+    } else {
+      load<T>(ring, tiles, from, job.sequence.k, head, key);
+    }
+  }
+}
+
+template <class C>
+FA_DEVICE void transpose_values(typename C::Storage& shared) {
+  Reader from(shared.v_gates);
+  Writer to(shared.transposed_gates);
+  follow_jobs(shared.queue, [&](const Job& job) {
+    FA_ROLLED for (int left = uniform(job.blocks.count); left > 0; --left) {
+      transpose_bytes<C::kValueDim>(shared.v[from.wait()], shared.v_transposed[to.wait()]);
+      publish_to_async_units();
+      to.publish();
+      from.release();
+    }
+  });
+}
+
+template <class C>
+FA_DEVICE void load_forward(const ForwardParams& params, const TensorMaps& maps,
+                            typename C::Storage& shared, int own_warp) {
+  if (own_warp == 0) {
+    Writer ring(shared.k_gates);
+    lead_jobs(
+        shared.queue, params.schedule, [&](int index) { return plan_forward_job<C>(params, index); },
+        [&](const Job& job) { stream_keys<C>(params, job, ring, shared.k, maps.k); });
+  } else if (own_warp == 1) {
+    Writer ring(shared.v_gates);
+    follow_jobs(shared.queue,
+                [&](const Job& job) { stream_keys<C>(params, job, ring, shared.v, maps.v); });
+  } else if (own_warp == 2) {
+    load_query_tiles<typename C::Element>(params.problem, params.schedule, maps.q, shared.queue,
+                                          shared.q, shared.q_gates);
+  } else if constexpr (C::kFp8) {
+    transpose_values<C>(shared);
+  }
+}
+
+}  // namespace fa::hopper

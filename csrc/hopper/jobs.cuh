@@ -1,0 +1,127 @@
+// The frame of every Hopper kernel. A block stays on its SM and works through jobs. In its first
+// warpgroup, warp 0 draws the jobs and each warp loads one tensor, so no load waits behind another.
+// The other warpgroups compute, with the registers that the first gives up.
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "hopper/tma.cuh"
+#include "shared/schedule.cuh"
+#include "shared/scores.cuh"
+
+namespace fa::hopper {
+
+// A tile that stays in shared memory, and the blocks that stream past it.
+struct Job {
+  bool exists;
+  Sequence sequence;
+  int head;   // the first query head of a query tile; the KV head of a key tile
+  int first;  // position of the tile
+  Blocks blocks;
+  int split;
+};
+
+struct JobQueue {
+  static constexpr int kDepth = 4;
+  Job jobs[kDepth];
+  Gates<kDepth> gates;
+};
+
+// The leading warp: plan(index) makes each job, which this warp announces and then serves. It
+// draws the next index only afterwards, as a job that is claimed early cannot go to an idler SM.
+template <class Plan, class Serve>
+FA_DEVICE void lead_jobs(JobQueue& queue, const Schedule& schedule, Plan plan, Serve serve) {
+  Writer ring(queue.gates);
+  const auto announce = [&](const Job& job) -> const Job& {
+    Job& slot = queue.jobs[ring.wait()];
+    if (lane() == 0) slot = job;
+    ring.publish();
+    return slot;
+  };
+  for (int index = blockIdx.x; index < schedule.count;) {
+    if (const Job job = plan(index); job.exists) serve(announce(job));
+    if (schedule.counter) {
+      wait_for_previous_kernel();
+      index = uniform(lane() == 0 ? atomicAdd(schedule.counter, 1) : 0);
+    }
+    index += gridDim.x;
+  }
+  announce(Job{});
+}
+
+template <class Serve>
+FA_DEVICE void follow_jobs(JobQueue& queue, Serve serve) {
+  Reader ring(queue.gates);
+  while (true) {
+    const Job& job = queue.jobs[ring.wait()];
+    if (!uniform(job.exists)) return;
+    serve(job);
+    __syncwarp();
+    ring.release();
+  }
+}
+
+// Runs load(warp) in the first warpgroup and compute(index) in the Warpgroups after it.
+template <int Warpgroups, class Load, class Compute>
+FA_DEVICE void specialise(Load load, Compute compute) {
+  __syncthreads();
+  if (const int own = warp(); own < 4) {
+    cutlass::arch::warpgroup_reg_dealloc<Warpgroups == 2 ? 24 : 32>();
+    load(own);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<Warpgroups == 2 ? 240 : 160>();
+    compute(own / 4 - 1);
+  }
+}
+
+// The row of a warpgroup's 64 that is this thread's `r`th.
+FA_DEVICE int warpgroup_row(int r) { return threadIdx.x / 32 % 4 * 16 + fragment_row(r); }
+
+// A query tile folds in `pack` heads, a power of two: each warpgroup's 64 rows hold the same few
+// positions of one head after another. Fewer positions waste less on ragged ends.
+struct QueryTile {
+  const Job& job;
+  const Divisor& pack;
+
+  FA_DEVICE int first_of(int warpgroup) const { return job.first + (warpgroup * 64 >> pack.shift); }
+
+  FA_DEVICE void own_rows(QueryRow (&rows)[2], int warpgroup) const {
+    FA_UNROLL for (int r = 0; r < 2; ++r) {
+      const int spread = warpgroup_row(r) << pack.shift;
+      rows[r] = {first_of(warpgroup) + (spread % 64 >> pack.shift), job.head + spread / 64};
+    }
+  }
+};
+
+// A warp's whole task: load each job's rows of Q or dO, into a ring for each warpgroup.
+template <class T, class AnyTile, int Warpgroups, int Stages>
+FA_DEVICE void load_query_tiles(const Problem& p, const Schedule& schedule, const TensorMap& map,
+                                JobQueue& queue, AnyTile (&tiles)[Warpgroups][Stages],
+                                Gates<Stages> (&gates)[Warpgroups]) {
+  int loaded = 0;
+  follow_jobs(queue, [&](const Job& job) {
+    if (job.blocks.count == 0) return;
+    FA_UNROLL for (int warpgroup = 0; warpgroup < Warpgroups; ++warpgroup) {
+      Writer ring(gates[warpgroup], loaded);
+      load<T>(ring, tiles[warpgroup], {map, p.queries.rows}, job.sequence.q,
+              job.head, QueryTile{job, schedule.pack}.first_of(warpgroup));
+    }
+    ++loaded;
+  });
+}
+
+template <int Queries, int Keys>
+FA_DEVICE Job plan_query_job(const Problem& p, const Schedule& schedule, int index, int splits,
+                             int alignment) {
+  const Work work = find_work<Queries>(schedule, p.queries, p.batch, index);
+  if (!work.exists) return {};
+  const Sequence s = find_sequence(p, work.sequence);
+  const int shift = schedule.pack.shift, first = work.first >> shift;
+  const int unit = splits == 1 ? work.head : unsigned(work.head) / splits;
+  const int split = work.head - unit * splits;
+  const Range keys = Band(p, s).keys_of(Range{first, first + (Queries >> shift)});
+  const Blocks blocks = Blocks::covering<Keys>(keys, alignment).template part<Keys>(split, splits);
+  return {first < s.q.length, s, unit << shift, first, blocks, split};
+}
+
+}  // namespace fa::hopper

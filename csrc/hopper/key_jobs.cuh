@@ -1,0 +1,130 @@
+// What the kernels for dK and dV share: a tile of K and V stays, and Q and dO of every head in its
+// group stream past, so that grouped heads need no atomics.
+#pragma once
+
+#include "hopper/jobs.cuh"
+#include "hopper/wgmma.cuh"
+#include "shared/gradient.cuh"
+#include "shared/instances.cuh"
+
+namespace fa::hopper {
+
+template <class V, int Queries, int Keys, int Stages, int KStages>
+struct KeyTiles {
+  using T = typename V::Element;
+  TileOf<T, Keys, V::kHeadDim> k[KStages];
+  TileOf<T, Keys, V::kValueDim> v[1];
+  TileOf<T, Queries, V::kHeadDim> q[Stages];
+  TileOf<T, Queries, V::kValueDim> dout[Stages];
+  alignas(16) float lse[Stages][Queries], delta[Stages][Queries];  // arrive with q; with dout
+  Gates<KStages> k_gates;
+  Gates<1> v_gates;
+  Gates<Stages> q_gates, dout_gates;
+  JobQueue queue;
+
+  // `key_warps` read each of K and V.
+  FA_DEVICE void initialise(int key_warps) {
+    k_gates.initialise(key_warps);
+    v_gates.initialise(key_warps);
+    q_gates.initialise(8);
+    dout_gates.initialise(8);
+    queue.gates.initialise(8 + 3);
+  }
+};
+
+// The order of a job's steps: from the last queries to the first, so that causal jobs in flight
+// read the same rows, and at each position every head of the group.
+template <int Queries>
+class QueryWalk {
+ public:
+  FA_DEVICE QueryWalk(const Problem& p, const Job& job)
+ : group_(p.group.value) {
+    left_ = uniform(job.blocks.count) * group_;
+    position_ = uniform(job.blocks.begin + (job.blocks.count - 1) * Queries);
+  }
+
+  FA_DEVICE bool done() const { return left_ == 0; }
+  FA_DEVICE bool last() const { return left_ == 1; }
+  FA_DEVICE int position() const { return position_; }
+  FA_DEVICE int head(const Job& job) const { return job.head * group_ + member_; }
+
+  FA_DEVICE void advance() {
+    --left_;
+    if (++member_ == group_) {
+      member_ = 0;
+      position_ -= Queries;
+    }
+  }
+
+ private:
+  const int group_;
+  int left_, position_, member_ = 0;
+};
+
+template <int Queries, int Keys>
+FA_DEVICE Job plan_key_job(const BackwardParams& params, int index) {
+  const Problem& p = params.problem;
+  const Work work = find_work<Keys>(params.schedule, p.keys, p.batch, index);
+  if (!work.exists) return {};
+  const Sequence s = find_sequence(p, work.sequence);
+  const Range queries = Band(p, s).queries_of(Range{work.first, work.first + Keys});
+  return {work.first < s.k.length, s, work.head, work.first, Blocks::covering<Queries>(queries)};
+}
+
+// The queries that see a thread's two keys, in a warpgroup's 64 from `first`.
+FA_DEVICE RowMask key_mask(const Problem& p, const Job& job, int first) {
+  const Band band(p, job.sequence);
+  return {{band.queries_of(first + warpgroup_row(0)), band.queries_of(first + warpgroup_row(1))}};
+}
+
+template <class C, class Tiles>
+FA_DEVICE void load_for_keys(const BackwardParams& params, const TensorMaps& maps, Tiles& shared,
+                             int own_warp) {
+  using T = typename C::Element;
+  const Problem& p = params.problem;
+  const auto stream = [&](const Job& job, auto& ring, auto& tiles, const TensorMap& map, auto& stats,
+                          const float* stats_from) {
+    FA_ROLLED for (QueryWalk<C::kQueries> walk(p, job); !walk.done(); walk.advance()) {
+      const int head = walk.head(job);
+      load<T>(ring, tiles, {map, p.queries.rows}, job.sequence.q, head, walk.position(), stats,
+              stats_from + stats_start(params, job.sequence, head));
+    }
+  };
+  const auto keep = [&](auto& gates, auto& tiles, const TensorMap& map) {
+    Writer ring(gates);
+    follow_jobs(shared.queue, [&](const Job& job) {
+      if (job.blocks.count == 0) return;
+      load<T>(ring, tiles, {map, p.keys.rows}, job.sequence.k, job.head, job.first);
+    });
+  };
+  if (own_warp == 0) {
+    Writer ring(shared.q_gates);
+    lead_jobs(
+        shared.queue, params.schedule,
+        [&](int index) { return plan_key_job<C::kQueries, C::kKeys>(params, index); },
+        [&](const Job& job) { stream(job, ring, shared.q, maps.q, shared.lse, params.scratch.lse); });
+  } else if (own_warp == 1) {
+    Writer ring(shared.dout_gates);
+    follow_jobs(shared.queue, [&](const Job& job) {
+      stream(job, ring, shared.dout, maps.dout, shared.delta, params.scratch.delta);
+    });
+  } else if (own_warp == 2) {
+    keep(shared.k_gates, shared.k, maps.k);
+  } else {
+    keep(shared.v_gates, shared.v, maps.v);
+  }
+}
+
+// C::compute(params, storage, warpgroup) does the arithmetic.
+template <class C>
+__global__ __launch_bounds__(C::kThreads, 1) void backward_keys(
+    const __grid_constant__ BackwardParams params, const __grid_constant__ TensorMaps maps) {
+  auto& shared = shared_storage<typename C::Storage>();
+  if (threadIdx.x == 0) shared.initialise();
+  if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.dout);
+  chain_kernels();
+  specialise<2>([&](int own_warp) { load_for_keys<C>(params, maps, shared.tiles, own_warp); },
+                [&](int index) { C::compute(params, shared, index); });
+}
+
+}  // namespace fa::hopper

@@ -1,0 +1,80 @@
+// Tile loads by the tensor memory accelerator.
+//
+// TMA fills with zeros only past a tensor's edge, and a sequence usually ends inside one. So each
+// map (host/tensor_map.cpp) has the axes (dim, row, head, end, batch) and starts `rows` rows early.
+// Row i of a span is at row = rows - length + i and end = start + length: the sum is its address,
+// and it is past the edge exactly when i >= length.
+#pragma once
+
+#include "hopper/pipeline.cuh"
+#include "shared/sequence.cuh"
+
+namespace fa::hopper {
+
+struct Source {
+  const TensorMap& map;
+  int rows;  // of the tensor's row axis
+};
+
+template <class... Maps>
+FA_DEVICE void prefetch_maps(const Maps&... maps) {
+  (cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&maps)), ...);
+}
+
+// Copies one box of rows to each panel of a tile, from `tile_row` on. For one lane.
+template <class T, class AnyTile>
+FA_DEVICE void copy_boxes(AnyTile& tile, int tile_row, uint64_t& barrier, Source from, Span span,
+                          int head, int first) {
+  FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
+    cute::SM90_TMA_LOAD_5D::copy(&from.map, &barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                 tile.panels[panel] + tile_row * 128, panel * 128 / int(sizeof(T)),
+                                 from.rows - span.length + first, head, span.start + span.length,
+                                 span.batch);
+  }
+}
+
+// Fills the ring's next tile with the rows of a span from `first`.
+template <class T, class AnyTile, int Stages>
+FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Source from, const Span& span,
+                    int head, int first) {
+  AnyTile& tile = tiles[ring.wait()];
+  uint64_t& barrier = ring.expect(sizeof(AnyTile));
+  if (lane() == 0) copy_boxes<T>(tile, 0, barrier, from, span, head, first);
+}
+
+// The same, with one float for each row beside it.
+template <class T, class AnyTile, int Stages>
+FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Source from, const Span& span,
+                    int head, int first, float (&floats)[Stages][AnyTile::kRows],
+                    const float* floats_from) {
+  const int stage = ring.wait();
+  uint64_t& barrier = ring.expect(sizeof(AnyTile) + sizeof(floats[0]));
+  if (lane() == 0) {
+    copy_boxes<T>(tiles[stage], 0, barrier, from, span, head, first);
+    cute::SM90_BULK_COPY_G2S::copy(floats_from + first, &barrier, floats[stage], sizeof(floats[0]));
+  }
+}
+
+// The same from a paged cache. `box` divides the page, the tile and `first`; a lane copies a box.
+template <class T, class AnyTile, int Stages>
+FA_DEVICE void load_pages(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Source from,
+                          const Cache& cache, int box, const Span& keys, int head, int first) {
+  AnyTile& tile = tiles[ring.wait()];
+  uint64_t& barrier = ring.expect(sizeof(AnyTile));
+  FA_ROLLED for (int row = lane() * box; row < AnyTile::kRows; row += 32 * box) {
+    const int left = keys.length - first - row;
+    const PagedRow place = left > 0 ? readable_page(cache, keys, first + row) : PagedRow{};
+    const Span page{place.page, 0, clamp(place.row + left, 0, from.rows)};
+    copy_boxes<T>(tile, row, barrier, from, page, head, place.row);
+  }
+}
+
+// Starts adding floats from shared to global memory. For one lane.
+FA_DEVICE void start_reduction(float* to, const void* from, int bytes) {
+  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+               "r"(cute::cast_smem_ptr_to_uint(from)), "r"(bytes)
+               : "memory");
+  cute::tma_store_arrive();
+}
+
+}  // namespace fa::hopper

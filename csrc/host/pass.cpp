@@ -1,0 +1,128 @@
+#include "host/pass.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "host/error.h"
+#include "host/validate.h"
+
+namespace fa {
+namespace {
+
+Window to_window(const fa_attention& a) {
+  const auto side = [](int64_t size) { return int(size < 0 || size > kMaxLength ? kMaxLength : size); };
+  return {side(a.window_left), side(a.window_right), a.chunk > 0, Divisor(a.chunk > 0 ? side(a.chunk) : 1)};
+}
+
+Problem to_problem(const fa_attention& a) {
+  const int bytes = element_bytes(a.element);
+  return {
+      .batch = int(a.batch),
+      .heads = int(a.heads),
+      .kv_heads = int(a.kv_heads),
+      .head_dim = int(a.head_dim),
+      .value_dim = int(a.value_dim),
+      .group = Divisor(int(a.heads / a.kv_heads)),
+      .queries = {int(a.q_rows), a.cu_seqlens_q, a.seqused_q},
+      .keys = {int(a.k_rows), a.cu_seqlens_k, a.seqused_k},
+      .cache = {.batches = int(a.k_batches), .leftpad = a.leftpad_k, .capacity = int(a.k_rows)},
+      .window = to_window(a),
+      .scale = float(a.scale),
+      .modifiers = {.softcap = float(a.softcap),
+                    .alibi_slopes = a.alibi_slopes,
+                    .alibi_batch_stride = a.alibi_batch_stride,
+                    .rng_state = a.dropout > 0 ? a.rng_state : nullptr,
+                    .dropout_threshold = uint32_t(a.dropout * 65536),
+                    .dropout_gain = float(1 / (1 - a.dropout))},
+      .q = to_tensor(a.q, bytes),
+      .k = to_tensor(a.k, bytes),
+      .v = to_tensor(a.v, bytes),
+      .out = to_tensor(a.out, 2),
+      .lse = a.lse,
+  };
+}
+
+int dim_class(const fa_attention& a) {
+  const int64_t dim = std::max(a.head_dim, a.value_dim);
+  if (dim <= 64) return 64;
+  if (a.element == FA_E4M3) return dim <= 128 ? 128 : 256;
+  return dim <= 96 ? 96 : dim <= 128 ? 128 : dim <= 192 ? 192 : 256;
+}
+
+// The plain kernels take the row maximum before they scale, so they need a positive scale.
+bool only_portable_serves(const fa_attention& a) {
+  return a.alibi_slopes || a.dropout > 0 || float(a.scale) <= 0;
+}
+
+int hinted(int64_t hint, const Axis& axis) {
+  return int(axis.offsets && hint > 0 ? std::min<int64_t>(hint, axis.rows) : axis.rows);
+}
+
+}  // namespace
+
+Tensor to_tensor(const fa_tensor& tensor, int bytes) {
+  return {static_cast<char*>(tensor.data), tensor.batch_stride * bytes, tensor.row_stride * bytes,
+          tensor.head_stride * bytes};
+}
+
+int checked_count(int64_t count) {
+  require(count <= kMaxLength, "the call has more than 2^30 tiles; split the batch");
+  return int(count);
+}
+
+Pass::Pass(const fa_attention& call, bool backward, void* workspace)
+    : attention_(call),
+      device_(find_device(call.device)),
+      problem_(to_problem(call)),
+      needs_{.element = fa_element(call.element),
+             .dim_class = dim_class(call),
+             .narrow_value = dim_class(call) == 192 && call.value_dim <= 128,
+             .modified = call.softcap > 0 || only_portable_serves(call),
+             .shared_bytes = call.family == FA_PORTABLE_99K ? kSmallSharedBytes : device_.shared_bytes_per_block},
+      longest_q_(hinted(call.max_q, problem_.queries)),
+      longest_k_(hinted(call.max_k, problem_.keys)),
+      arena_(workspace) {
+  require(call.family != FA_HOPPER || device_.sm == 90,
+          "the hopper kernels need a GPU of compute capability 9.0; unset FLASH_ATTN_BACKEND");
+  require_built(call, needs_, backward);
+}
+
+fa_plan Pass::plan() const {
+  const char* portable = attention_.family == FA_PORTABLE_99K ? "portable-99k" : "portable";
+  return {arena_.bytes(), hopper_ ? "hopper" : portable, main_->name.c_str()};
+}
+
+bool Pass::hopper_serves(Role role) const {
+  if (device_.sm != 90 || only_portable_serves(attention_)) return false;
+  return attention_.family == FA_HOPPER || (attention_.family == FA_AUTO && try_kernel(role, needs_));
+}
+
+bool Pass::uneven() const {
+  const Problem& p = problem_;
+  return p.window.left < kMaxLength || p.window.right < kMaxLength || p.window.chunked ||
+         p.queries.offsets || p.keys.offsets || p.queries.used || p.keys.used;
+}
+
+int Pass::hopper_pack() const { return std::gcd(problem_.group.value, 64); }
+
+int64_t Pass::slots(const Axis& axis, int tile_rows, int pack) const {
+  if (axis.offsets) return first_slot(axis.rows * pack, problem_.batch + 1, tile_rows);
+  return int64_t{problem_.batch} * ceil_div(axis.rows * pack, tile_rows);
+}
+
+Schedule Pass::schedule(const Axis& axis, const Tiling& tiling) const {
+  return {
+      .count = checked_count(slots(axis, tiling.rows, tiling.pack) * tiling.heads),
+      .heads = Divisor(tiling.heads),
+      .pack = Divisor(tiling.pack),
+      // Enough short tiles to fill the gaps that the long ones leave, and few enough for L2.
+      .tail_tiles = uneven() ? FA_TAIL * device_.multiprocessors : 0,
+      .reverse = tiling.reverse,
+  };
+}
+
+int Pass::persistent_blocks(const Schedule& schedule) const {
+  return std::min(schedule.count, device_.multiprocessors);
+}
+
+}  // namespace fa

@@ -1,0 +1,68 @@
+#include "host/tensor_map.h"
+
+#include <cuda.h>
+
+#include <cstring>
+
+#include "host/error.h"
+
+namespace fa {
+namespace {
+
+using Encode = decltype(&cuTensorMapEncodeTiled);
+
+// Asking the runtime for it spares the library a link to the driver.
+Encode find_encoder() {
+  void* function = nullptr;
+  const char* name = "cuTensorMapEncodeTiled";
+#if CUDART_VERSION >= 13000
+  const cudaError_t error = cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+  const cudaError_t error = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+  check_cuda(function ? error : cudaErrorInsufficientDriver, "looking for the driver's TMA support");
+  return reinterpret_cast<Encode>(function);
+}
+
+struct Extents {
+  uint32_t batches, rows, heads, width;
+};
+
+TensorMap make_map(const Tensor& tensor, uint32_t element_bytes, Extents size, uint32_t box_rows,
+                   uint32_t box_heads) {
+  static const Encode encode = find_encoder();
+  const cuuint64_t extents[] = {size.width, size.rows, size.heads, size.rows + 1, size.batches};
+  const cuuint64_t strides[] = {cuuint64_t(tensor.row_stride), cuuint64_t(tensor.head_stride),
+                                cuuint64_t(tensor.row_stride), cuuint64_t(tensor.batch_stride)};
+  const cuuint32_t box[] = {128 / element_bytes, box_rows, box_heads, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  const uintptr_t early_base = uintptr_t(tensor.data) - size.rows * tensor.row_stride;
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
+             reinterpret_cast<void*>(early_base), extents, strides, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) {
+    throw Failure{FA_CUDA_ERROR, "the driver refused a TMA descriptor, with error " + std::to_string(result)};
+  }
+  TensorMap copy;
+  std::memcpy(&copy, &map, sizeof copy);
+  return copy;
+}
+
+}  // namespace
+
+TensorMaps make_tensor_maps(const Problem& p, int element_bytes, Boxes boxes, const Tensor* dout) {
+  const auto queries = [&](const Tensor& tensor, uint32_t width) {
+    const Extents size{uint32_t(p.queries.offsets ? 1 : p.batch), uint32_t(p.queries.rows), uint32_t(p.heads), width};
+    return make_map(tensor, element_bytes, size, boxes.positions, boxes.heads);
+  };
+  const auto keys = [&](const Tensor& tensor, uint32_t width) {
+    const Extents size{uint32_t(p.cache.batches), uint32_t(p.keys.rows), uint32_t(p.kv_heads), width};
+    return make_map(tensor, element_bytes, size, boxes.keys, 1);
+  };
+  return {queries(p.q, p.head_dim), keys(p.k, p.head_dim), keys(p.v, p.value_dim),
+          dout ? queries(*dout, p.value_dim) : TensorMap{}};
+}
+
+}  // namespace fa

@@ -1,0 +1,17 @@
+// TMA descriptors in the form that hopper/tma.cuh explains.
+#pragma once
+
+#include "shared/params.h"
+
+namespace fa {
+
+// What one copy takes. It is always 128 bytes wide.
+struct Boxes {
+  int positions, heads;  // of Q and dO
+  int keys;
+};
+
+TensorMaps make_tensor_maps(const Problem& p, int element_bytes, Boxes boxes,
+                            const Tensor* dout = nullptr);
+
+}  // namespace fa

@@ -1,0 +1,90 @@
+#include "host/validate.h"
+
+#include <cmath>
+
+#include "host/error.h"
+#include "shared/params.h"
+
+namespace fa {
+namespace {
+
+bool within(int64_t value, int64_t low, int64_t high) { return low <= value && value <= high; }
+
+void validate(const fa_tensor& tensor, int bytes, const char* name) {
+  const int64_t strides = tensor.batch_stride | tensor.row_stride | tensor.head_stride;
+  if (tensor.data && strides >= 0 && (uintptr_t(tensor.data) | strides * bytes) % 16 == 0) return;
+  throw Failure{FA_INVALID, std::string(name) + " must have an address and strides that are multiples of 16 bytes"};
+}
+
+void validate(const fa_attention& a) {
+  require(within(a.family, FA_AUTO, FA_PORTABLE_99K), "family must be an fa_family");
+  require(within(a.element, FA_FP16, FA_E4M3), "element must be an fa_element");
+  const int bytes = element_bytes(a.element);
+  for (const int64_t dim : {a.head_dim, a.value_dim}) {
+    require(within(dim, 1, 256) && dim * bytes % 16 == 0,
+            "head sizes must be multiples of 16 bytes, and at most 256");
+  }
+  for (const int64_t size : {a.batch, a.heads, a.kv_heads, a.q_rows, a.k_rows, a.k_batches}) {
+    require(within(size, 1, kMaxLength), "batch, heads and lengths must be from 1 to 2^30 - 1024");
+  }
+  require(a.heads % a.kv_heads == 0, "heads must be a multiple of kv_heads");
+  require(a.q_rows * (a.heads / a.kv_heads) <= kMaxLength,
+          "query rows times heads per KV head must be at most 2^30 - 1024");
+  require(std::isfinite(float(a.scale)), "the softmax scale must be finite");
+  require(std::isfinite(float(a.softcap)), "softcap must be finite");
+  require(a.dropout >= 0 && a.dropout < 1, "dropout must be at least 0 and less than 1");
+  require(a.dropout == 0 || a.rng_state, "dropout needs rng_state");
+  validate(a.q, bytes, "q");
+  validate(a.k, bytes, "k");
+  validate(a.v, bytes, "v");
+  validate(a.out, 2, "out");
+}
+
+void require_key_batches(const fa_attention& a) {
+  require(a.cu_seqlens_k || a.k_batches >= a.batch, "k and v must have a row for each sequence");
+}
+
+void validate(const fa_append& append, const fa_attention& a) {
+  require(a.seqused_k && !a.cu_seqlens_k, "appending needs seqused_k, and a cache that is not packed");
+  require(within(append.rows, 0, kMaxLength), "appended rows must be from 0 to 2^30 - 1024");
+  if (append.rows > 0) {
+    validate(append.k, element_bytes(a.element), "the new k");
+    validate(append.v, element_bytes(a.element), "the new v");
+  }
+  if (!append.rotary_cos) return;
+  require(append.rotary_sin && append.rotary_rows > 0, "rotary needs both tables, with at least one row");
+  require(within(append.rotary_element, FA_FP16, FA_BF16), "rotary tables must be fp16 or bf16");
+  require(within(append.rotary_dim, 0, a.head_dim) && append.rotary_dim % 2 == 0,
+          "rotary_dim must be even, and at most the head size");
+}
+
+}  // namespace
+
+void validate(const fa_forward_call& call) {
+  const fa_attention& a = call.attention;
+  validate(a);
+  require(call.splits >= 0, "splits must not be negative");
+  if (call.page_table) {
+    require(!call.batch_index, "a page table and a batch index exclude each other");
+    require(within(call.pages_per_sequence, 1, kMaxLength), "a page table needs at least one column");
+  } else if (call.batch_index) {
+    require(!a.cu_seqlens_k, "packed keys and a batch index exclude each other");
+  } else {
+    require_key_batches(a);
+  }
+  if (call.append) validate(*call.append, a);
+  require(!call.descale || a.element == FA_E4M3, "descales need FP8 inputs");
+}
+
+void validate(const fa_backward_call& call) {
+  validate(call.attention);
+  require_key_batches(call.attention);
+  require(call.attention.element != FA_E4M3, "FP8 has no backward pass");
+  require(call.attention.lse && call.delta, "the backward pass needs lse and delta");
+  validate(call.dout, 2, "dout");
+  validate(call.dq, 2, "dq");
+  validate(call.dk, 2, "dk");
+  validate(call.dv, 2, "dv");
+}
+
+}  // namespace fa

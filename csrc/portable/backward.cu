@@ -1,0 +1,26 @@
+// The instances of the portable backward.
+#include "portable/backward_keys.cuh"
+#include "portable/backward_queries.cuh"
+
+namespace fa::portable {
+
+template <class V>
+struct BackwardKernels {
+  static void add() {
+    using Small = BackwardKeys<V, true>;
+    using Large = BackwardKeys<V, false>;
+    static_assert(sizeof(typename Small::Storage) <= kSmallSharedBytes, "A small tile fits 99 KB.");
+    add_kernel<Small>(Role::kPortableBackwardKeys, backward_keys<Small>);
+    // Modified scores need the registers that the larger tile would take.
+    if constexpr (!V::kModified) add_kernel<Large>(Role::kPortableBackwardKeys, backward_keys<Large>);
+    // One dQ kernel is enough: the modified one serves plain scores too.
+    if constexpr (V::kModified == bool(FA_MODIFIED)) {
+      using Queries = BackwardQueries<V>;
+      add_kernel<Queries>(Role::kPortableBackwardQueries, backward_queries<Queries>);
+    }
+  }
+};
+
+static const bool kAdded = add_variants<BackwardKernels>();
+
+}  // namespace fa::portable

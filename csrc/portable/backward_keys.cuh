@@ -1,0 +1,149 @@
+// The main portable backward. A block keeps a tile of K and V and their gradients, and streams Q
+// and dO of every head in its group. P and dS pass through shared memory, so that each product can
+// spread the warps as suits its shape. dQ is added to an fp32 buffer while the next Q and dO load.
+#pragma once
+
+#include "portable/load.cuh"
+#include "portable/mma.cuh"
+#include "portable/score_gradient.cuh"
+#include "portable/tiles.h"
+#include "shared/instances.cuh"
+#include "shared/schedule.cuh"
+
+namespace fa::portable {
+
+// One warp's share of a Rows x Columns result.
+template <int Rows, int Columns, int Warps, int WarpsDown>
+struct WarpShare {
+  static constexpr int kBands = Rows / WarpsDown / 16, kColumns = Columns / (Warps / WarpsDown);
+  static_assert(kBands > 0 && kColumns % 16 == 0, "A warp's share is made of 16 x 16 pieces.");
+  using Sum = Accumulator<kColumns>[kBands];
+
+  static FA_DEVICE int row() { return warp() % WarpsDown * kBands * 16; }
+  static FA_DEVICE int column() { return warp() / WarpsDown * kColumns; }
+};
+
+template <class V, bool Small>
+struct BackwardKeys : V {
+  static constexpr BackwardTile kTile = backward_tile(V::kHeadDim, Small);
+  static constexpr int kQueries = kTile.queries, kKeys = kTile.keys, kThreads = 32 * kTile.warps;
+  using ScoreShare = WarpShare<kQueries, kKeys, kTile.warps, kTile.score_warps_down>;
+  using KeyShare = WarpShare<kKeys, V::kHeadDim, kTile.warps, kTile.key_warps_down>;
+  using DqShare = WarpShare<kQueries, V::kHeadDim, kTile.warps, kTile.dq_warps_down>;
+
+  struct Storage {
+    Tile<kKeys, 2 * V::kHeadDim> k, v;
+    Tile<kQueries, 2 * V::kHeadDim> q, dout;
+    Tile<kQueries, 2 * kKeys> p, ds;
+  };
+};
+
+template <class T, class AnyTile, int Columns>
+FA_DEVICE void store_band(AnyTile& tile, int row, int column, const Accumulator<Columns>& from) {
+  FA_UNROLL for (int i = 0; i < Columns / 4; ++i) {
+    tile.template at<uint32_t>(row + i % 2 * 8, 2 * column + i / 2 * 16, lane() / 4, lane() % 4 * 4) =
+        pack<T>(from.x[2 * i], from.x[2 * i + 1]);
+  }
+}
+
+// Fills the tiles of P and dS for one head's queries from `first_query`.
+template <class C>
+FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage& shared,
+                              const Sequence& s, int head, int first_query, int first_key) {
+  using T = typename C::Element;
+  using Share = typename C::ScoreShare;
+  const Problem& p = params.problem;
+  const int row = Share::row(), column = Share::column();
+  QueryRow own[Share::kBands][2];
+  RowStats stats[Share::kBands];
+  FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
+    FA_UNROLL for (int r = 0; r < 2; ++r) {
+      own[m][r] = {first_query + row + 16 * m + fragment_row(r), head};
+    }
+    stats[m] = RowStats(params, s, own[m]);
+  }
+  typename Share::Sum scores = {}, grads = {};
+  multiply_add<T, C::kHeadDim>(scores, rows(shared.q, row), rows(shared.k, column));
+  multiply_add<T, C::kHeadDim>(grads, rows(shared.dout, row), rows(shared.v, column));
+  const Band band(p, s);
+  FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
+    const RowMask mask{{band.keys_of(own[m][0].position), band.keys_of(own[m][1].position)}};
+    ScoreModifier modifier;
+    if constexpr (C::kModified) modifier = ScoreModifier(p, s, own[m]);
+    score_gradient<C::kModified>(p, scores[m], grads[m], stats[m], modifier, mask, first_key + column);
+    store_band<T>(shared.p, row + 16 * m, column, scores[m]);
+    store_band<T>(shared.ds, row + 16 * m, column, grads[m]);
+  }
+}
+
+template <class C>
+FA_DEVICE void add_dq(const BackwardParams& params, typename C::Storage& shared, const Sequence& s,
+                      int head, int first_query) {
+  using Share = typename C::DqShare;
+  typename Share::Sum dq = {};
+  multiply_add<typename C::Element, C::kKeys>(dq, rows(shared.ds, Share::row()),
+                                              columns(shared.k, Share::column()));
+  FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
+    const int position = first_query + Share::row() + 16 * m;
+    if (position >= s.q.length) break;
+    float* to = dq_pieces(params, s, head, position) + 16 * Share::column() + lane();
+    FA_UNROLL for (int i = 0; i < Share::kColumns / 2; ++i) atomicAdd(to + 32 * i, dq[m].x[i]);
+  }
+}
+
+template <class C>
+__global__ __launch_bounds__(C::kThreads) void backward_keys(
+    const __grid_constant__ BackwardParams params) {
+  using T = typename C::Element;
+  using Share = typename C::KeyShare;
+  constexpr int kQueries = C::kQueries, kThreads = C::kThreads;
+  auto& shared = shared_storage<typename C::Storage>();
+  const Problem& p = params.problem;
+
+  const Work work = find_work<C::kKeys>(params.schedule, p.keys, p.batch, blockIdx.x);
+  if (!work.exists) return;
+  const Sequence s = find_sequence(p, work.sequence);
+  if (work.first >= s.k.length) return;
+  const Blocks blocks =
+      Blocks::covering<kQueries>(Band(p, s).queries_of(Range{work.first, work.first + C::kKeys}));
+
+  // From the last queries to the first, so that causal blocks in flight read the same rows.
+  const int first_head = work.head * p.group.value;
+  QueryRow next{blocks.begin + (blocks.count - 1) * kQueries, first_head};
+  const auto fetch_next = [&] {
+    if (next.position < blocks.begin) return;
+    load_rows<kThreads>(shared.q, p.q, s.q, next.head, next.position, p.head_dim);
+    load_rows<kThreads>(shared.dout, params.dout, s.q, next.head, next.position, p.value_dim);
+    cp_async_fence();
+  };
+  if (blocks.count > 0) {
+    load_rows<kThreads>(shared.k, p.k, s.k, work.head, work.first, p.head_dim);
+    load_rows<kThreads>(shared.v, p.v, s.k, work.head, work.first, p.value_dim);
+  }
+  fetch_next();
+
+  typename Share::Sum dk = {}, dv = {};
+  const int row = Share::row(), column = Share::column();
+  while (next.position >= blocks.begin) {
+    const QueryRow now = next;
+    if (++next.head == first_head + p.group.value) next = {now.position - kQueries, first_head};
+    cp_async_wait<0>();
+    __syncthreads();
+    compute_scores<C>(params, shared, s, now.head, now.position, work.first);
+    __syncthreads();
+    multiply_add<T, kQueries>(dv, columns(shared.p, row), columns(shared.dout, column));
+    multiply_add<T, kQueries>(dk, columns(shared.ds, row), columns(shared.q, column));
+    __syncthreads();
+    fetch_next();
+    if (params.scratch.dq) add_dq<C>(params, shared, s, now.head, now.position);
+  }
+
+  FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
+    const int first = work.first + row + 16 * m;
+    write_rows<T>(params.dk, s.k, work.head, first, column, p.head_dim, dk[m], p.scale);
+    write_rows<T>(params.dv, s.k, work.head, first, column, p.value_dim, dv[m],
+                  p.modifiers.dropout_gain);
+  }
+}
+
+}  // namespace fa::portable

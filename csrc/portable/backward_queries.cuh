@@ -1,0 +1,76 @@
+// dQ for the deterministic portable backward. A block owns its query rows, so nothing is added
+// atomically; the price is computing the scores a second time.
+#pragma once
+
+#include "portable/load.cuh"
+#include "portable/mma.cuh"
+#include "portable/score_gradient.cuh"
+#include "portable/tiles.h"
+#include "shared/instances.cuh"
+#include "shared/schedule.cuh"
+
+namespace fa::portable {
+
+template <class V>
+struct BackwardQueries : V {
+  static constexpr ForwardTile kTile = backward_queries_tile(V::kHeadDim);
+  static constexpr int kQueries = kTile.queries, kKeys = kTile.keys, kThreads = 32 * kTile.warps;
+
+  struct Storage {
+    Tile<kQueries, 2 * V::kHeadDim> q, dout;
+    Tile<kKeys, 2 * V::kHeadDim> k, v;
+  };
+};
+
+template <class C>
+__global__ __launch_bounds__(C::kThreads) void backward_queries(
+    const __grid_constant__ BackwardParams params) {
+  using T = typename C::Element;
+  constexpr int kDim = C::kHeadDim, kKeys = C::kKeys, kThreads = C::kThreads;
+  auto& shared = shared_storage<typename C::Storage>();
+  const Problem& p = params.problem;
+
+  const Work work = find_work<C::kQueries>(params.schedule, p.queries, p.batch, blockIdx.x);
+  if (!work.exists) return;
+  const Sequence s = find_sequence(p, work.sequence);
+  if (work.first >= s.q.length * p.group.value) return;
+  const FoldedQueries queries{p.group, work.head, work.first};
+  const Band band(p, s);
+  const Blocks blocks = Blocks::covering<kKeys>(band.keys_of(queries.positions(0, C::kQueries)));
+  const int end = blocks.begin + blocks.count * kKeys;
+
+  const auto fetch = [&](auto& tile, const Tensor& from, int key, int width) {
+    if (key < end) load_rows<kThreads>(tile, from, s.k, work.head, key, width);
+    cp_async_fence();
+  };
+  if (blocks.count > 0) {
+    queries.load<kThreads>(shared.q, p.q, s.q, p.head_dim);
+    queries.load<kThreads>(shared.dout, params.dout, s.q, p.value_dim);
+  }
+  fetch(shared.v, p.v, blocks.begin, p.value_dim);
+
+  const int row = 16 * warp();
+  QueryRow own[2];
+  queries.own_rows(own, row);
+  const RowStats stats(params, s, own);
+  const RowMask mask{{band.keys_of(own[0].position), band.keys_of(own[1].position)}};
+  const ScoreModifier modifier(p, s, own);
+  Accumulator<kDim> dq[1] = {};
+  for (int key = blocks.begin; key < end; key += kKeys) {
+    Accumulator<kKeys> scores[1] = {}, grads[1] = {};
+    cp_async_wait<0>();
+    __syncthreads();
+    fetch(shared.k, p.k, key, p.head_dim);
+    multiply_add<T, kDim>(grads, rows(shared.dout, row), rows(shared.v));
+    cp_async_wait<0>();
+    __syncthreads();
+    fetch(shared.v, p.v, key + kKeys, p.value_dim);
+    multiply_add<T, kDim>(scores, rows(shared.q, row), rows(shared.k));
+    score_gradient<C::kModified>(p, scores[0], grads[0], stats, modifier, mask, key);
+    const OperandOf<T, kKeys> ds = to_operand<T>(grads[0]);
+    multiply_add<T, kKeys>(dq, registers(&ds), columns(shared.k));
+  }
+  write_dq<T>(params, s.q, own, dq[0]);
+}
+
+}  // namespace fa::portable

@@ -1,0 +1,107 @@
+// The portable forward. A block keeps a tile of Q and streams K and V through one buffer each:
+// V loads during the first product and the next K during the second.
+#include "portable/load.cuh"
+#include "portable/mma.cuh"
+#include "portable/tiles.h"
+#include "shared/instances.cuh"
+#include "shared/output.cuh"
+#include "shared/schedule.cuh"
+
+namespace fa::portable {
+
+template <class V, bool Small>
+struct Forward : V {
+  static constexpr ForwardTile kTile = forward_tile(V::kHeadDim, V::kModified, Small);
+  static constexpr int kQueries = kTile.queries, kKeys = kTile.keys, kThreads = 32 * kTile.warps;
+  static constexpr int kBands = kQueries / kTile.warps / 16;
+
+  struct Storage {
+    Tile<kQueries, 2 * V::kHeadDim> q;
+    Tile<kKeys, 2 * V::kHeadDim> k, v;
+  };
+};
+
+template <class C>
+__global__ __launch_bounds__(C::kThreads) void forward(const __grid_constant__ ForwardParams params) {
+  using T = typename C::Element;
+  constexpr int kDim = C::kHeadDim, kKeys = C::kKeys, kBands = C::kBands;
+  auto& shared = shared_storage<typename C::Storage>();
+  const Problem& p = params.problem;
+
+  const Work work = find_work<C::kQueries>(params.schedule, p.queries, p.batch, blockIdx.x);
+  if (!work.exists) return;
+  const Sequence s = find_sequence(p, work.sequence);
+  if (work.first >= s.q.length * p.group.value) return;
+  const Part part{work.head % params.partials.splits, params.partials.splits};
+  const FoldedQueries queries{p.group, work.head / part.count, work.first};
+  const Band band(p, s);
+  const Blocks blocks = Blocks::covering<kKeys>(band.keys_of(queries.positions(0, C::kQueries)))
+                            .template part<kKeys>(part.index, part.count);
+  const int end = blocks.begin + blocks.count * kKeys;
+
+  const auto fetch = [&](auto& tile, const Tensor& from, int key, int width) {
+    load_keys<C::kThreads>(tile, p.cache, from, s.k, queries.kv_head, key, width);
+    cp_async_fence();
+  };
+  if (blocks.count > 0) {
+    queries.load<C::kThreads>(shared.q, p.q, s.q, p.head_dim);
+    fetch(shared.k, p.k, blocks.begin, p.head_dim);
+  }
+
+  const int first_row = warp() * kBands * 16;
+  Accumulator<kDim> out[kBands] = {};
+  Softmax softmax[kBands];
+  RowMask mask[kBands];
+  ScoreModifier modifier[kBands];
+  FA_UNROLL for (int m = 0; m < kBands; ++m) {
+    QueryRow own[2];
+    queries.own_rows(own, first_row + 16 * m);
+    mask[m] = {{band.keys_of(own[0].position), band.keys_of(own[1].position)}};
+    if constexpr (C::kModified) modifier[m] = ScoreModifier(p, s, own);
+  }
+
+  for (int key = blocks.begin; key < end; key += kKeys) {
+    cp_async_wait<0>();
+    __syncthreads();
+    fetch(shared.v, p.v, key, p.value_dim);
+    Accumulator<kKeys> scores[kBands] = {};
+    multiply_add<T, kDim>(scores, rows(shared.q, first_row), rows(shared.k));
+
+    cp_async_wait<0>();
+    __syncthreads();
+    if (key + kKeys < end) fetch(shared.k, p.k, key + kKeys, p.head_dim);
+    FA_UNROLL for (int m = 0; m < kBands; ++m) {
+      if constexpr (C::kModified) modifier[m].apply(p, scores[m], key);
+      mask[m].apply(scores[m], key);
+    }
+    OperandOf<T, kKeys> weights[kBands];
+    FA_UNROLL for (int m = 0; m < kBands; ++m) {
+      softmax[m].update(scores[m], C::kModified ? 1 : p.scale * kLog2e).apply(out[m]);
+      if constexpr (C::kModified) modifier[m].drop(p, scores[m], key);
+      weights[m] = to_operand<T>(scores[m]);
+    }
+    multiply_add<T, kKeys>(out, registers(weights), columns(shared.v));
+  }
+
+  FA_UNROLL for (int m = 0; m < kBands; ++m) {
+    QueryRow own[2];
+    queries.own_rows(own, first_row + 16 * m);
+    write_output<T>(params, s, part, own, out[m], softmax[m], p.modifiers.dropout_gain);
+  }
+}
+
+template <class V>
+struct ForwardKernels {
+  static void add() {
+    using Large = Forward<V, false>;
+    using Small = Forward<V, true>;
+    add_kernel<Large>(Role::kPortableForward, forward<Large>);
+    if constexpr (sizeof(typename Large::Storage) > kSmallSharedBytes) {
+      add_kernel<Small>(Role::kPortableForward, forward<Small>);
+    }
+  }
+};
+
+static const bool kAdded = add_variants<ForwardKernels>();
+
+}  // namespace fa::portable

@@ -1,0 +1,89 @@
+// Asynchronous copies from dense, packed and paged tensors into tiles. What lies past a sequence
+// or a head is never read and arrives as zeros, since a masked 0 times NaN would still be NaN.
+#pragma once
+
+#include <cute/arch/copy_sm80.hpp>
+
+#include "shared/scores.cuh"
+#include "shared/tile.cuh"
+
+namespace fa::portable {
+
+using cute::cp_async_fence;
+using cute::cp_async_wait;
+
+struct SourceRow {
+  const char* data;
+  bool exists;
+};
+
+// Threads copy `width` elements of each source_of(row), with adjacent threads along a panel.
+template <int Threads, class AnyTile, class SourceOf>
+FA_DEVICE void load_tile(AnyTile& tile, int width, SourceOf source_of) {
+  constexpr int kAcross = AnyTile::kPanelBytes / 16, kDown = Threads / kAcross;
+  using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>;
+  const int thread = threadIdx.x % Threads;
+  const int own_row = thread / kAcross, own_byte = thread % kAcross * 16;
+  FA_UNROLL for (int row = 0; row < AnyTile::kRows; row += kDown) {
+    if (AnyTile::kRows % kDown != 0 && row + own_row >= AnyTile::kRows) break;
+    const SourceRow source = source_of(row + own_row);
+    FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
+      const int byte = panel * AnyTile::kPanelBytes;
+      Copy::copy(*reinterpret_cast<const cute::uint128_t*>(source.data + own_byte + byte),
+                 tile.at(row / 8 * 8, byte, row % 8 + own_row, own_byte),
+                 source.exists && own_byte + byte < 2 * width);
+    }
+  }
+}
+
+template <int Threads, class AnyTile>
+FA_DEVICE void load_rows(AnyTile& tile, const Tensor& from, const Span& span, int head, int first,
+                         int width) {
+  const char* start = span.row(from, first, head);
+  const int left = span.length - first;
+  load_tile<Threads>(tile, width, [&](int row) {
+    return SourceRow{start + row * from.row_stride, row < left};
+  });
+}
+
+// Rows of K or V, which may be paged.
+template <int Threads, class AnyTile>
+FA_DEVICE void load_keys(AnyTile& tile, const Cache& cache, const Tensor& from, const Span& keys,
+                         int head, int first, int width) {
+  if (!cache.page_table) return load_rows<Threads>(tile, from, keys, head, first, width);
+  load_tile<Threads>(tile, width, [&](int row) {
+    const PagedRow place = readable_page(cache, keys, min(first + row, keys.length - 1));
+    return SourceRow{from.at(place.page, place.row, head), first + row < keys.length};
+  });
+}
+
+// Query rows in which the heads of one KV head alternate, so that they share each load of K and V.
+struct FoldedQueries {
+  const Divisor& group;
+  int kv_head, first;
+
+  FA_DEVICE QueryRow operator[](int row) const {
+    const int position = group.divide(first + row);
+    return {position, (kv_head - position) * group.value + first + row};
+  }
+
+  // The positions of rows [begin, end).
+  FA_DEVICE Range positions(int begin, int end) const {
+    return {(*this)[begin].position, (*this)[end - 1].position + 1};
+  }
+
+  // A thread's two rows in the band of 16 that starts at `band`.
+  FA_DEVICE void own_rows(QueryRow (&rows)[2], int band) const {
+    FA_UNROLL for (int r = 0; r < 2; ++r) rows[r] = (*this)[band + fragment_row(r)];
+  }
+
+  template <int Threads, class AnyTile>
+  FA_DEVICE void load(AnyTile& tile, const Tensor& from, const Span& span, int width) const {
+    load_tile<Threads>(tile, width, [&](int row) {
+      const auto [position, head] = (*this)[row];
+      return SourceRow{span.row(from, position, head), position < span.length};
+    });
+  }
+};
+
+}  // namespace fa::portable

@@ -1,0 +1,85 @@
+// A warp's matrix product on mma.sync, with operands from shared memory or registers.
+#pragma once
+
+#include <cute/arch/mma_sm80.hpp>
+
+#include "shared/tile.cuh"
+
+namespace fa::portable {
+
+template <class T>
+using MmaAtom = std::conditional_t<std::is_same_v<T, bf16>, cute::SM80_16x8x16_F32BF16BF16F32_TN,
+                                   cute::SM80_16x8x16_F32F16F16F32_TN>;
+
+// The rows of a tile from `first`: the product sums along each row.
+template <class AnyTile>
+struct RowsOf {
+  AnyTile& tile;
+  int first;
+
+  FA_DEVICE void left(uint32_t (&x)[4], int m, int k) const {
+    load_matrices(x, tile.down(first + 16 * m, 32 * k));
+  }
+  FA_DEVICE void right(uint32_t (&x)[4], int n, int k) const {
+    load_matrices(x, tile.across(first + 16 * n, 32 * k));
+  }
+};
+
+// The columns of a tile from `first`: the product sums down each column.
+template <class AnyTile>
+struct ColumnsOf {
+  AnyTile& tile;
+  int first;
+
+  FA_DEVICE void left(uint32_t (&x)[4], int m, int k) const {
+    load_transposed_matrices(x, tile.across(16 * k, 2 * first + 32 * m));
+  }
+  FA_DEVICE void right(uint32_t (&x)[4], int n, int k) const {
+    load_transposed_matrices(x, tile.down(16 * k, 2 * first + 32 * n));
+  }
+};
+
+template <int Steps>
+struct InRegisters {
+  const Operand<Steps>* bands;
+
+  FA_DEVICE void left(uint32_t (&x)[4], int m, int k) const {
+    FA_UNROLL for (int i = 0; i < 4; ++i) x[i] = bands[m].x[k][i];
+  }
+};
+
+template <class AnyTile>
+FA_DEVICE RowsOf<AnyTile> rows(AnyTile& tile, int first = 0) {
+  return {tile, first};
+}
+
+template <class AnyTile>
+FA_DEVICE ColumnsOf<AnyTile> columns(AnyTile& tile, int first = 0) {
+  return {tile, first};
+}
+
+template <int Steps>
+FA_DEVICE InRegisters<Steps> registers(const Operand<Steps>* bands) {
+  return {bands};
+}
+
+// sum += a * b over Depth, for Bands bands of 16 rows that share each load of b.
+template <class T, int Depth, int Bands, int Columns, class Left, class Right>
+FA_DEVICE void multiply_add(Accumulator<Columns> (&sum)[Bands], Left a, Right b) {
+  FA_UNROLL for (int k = 0; k < Depth / 16; ++k) {
+    uint32_t left[Bands][4];
+    FA_UNROLL for (int m = 0; m < Bands; ++m) a.left(left[m], m, k);
+    FA_UNROLL for (int n = 0; n < Columns / 16; ++n) {
+      uint32_t right[4];
+      b.right(right, n, k);
+      FA_UNROLL for (int i = 0; i < 2 * Bands; ++i) {
+        const int m = i / 2, half = i % 2;
+        float* d = sum[m].x + 8 * n + 4 * half;
+        MmaAtom<T>::fma(d[0], d[1], d[2], d[3], left[m][0], left[m][1], left[m][2], left[m][3],
+                        right[2 * half], right[2 * half + 1], d[0], d[1], d[2], d[3]);
+      }
+    }
+  }
+}
+
+}  // namespace fa::portable

@@ -1,0 +1,48 @@
+// Tile sizes of the portable kernels. `small` ones fit the 99 KB of consumer GPUs.
+#pragma once
+
+namespace fa::portable {
+
+struct ForwardTile {
+  int queries, keys, warps;
+};
+
+constexpr ForwardTile forward_tile(int dim, bool modified, bool small) {
+  // Modified scores need registers of their own, so a warp takes 16 rows.
+  if (modified) return {.queries = 64, .keys = dim > 128 ? 32 : 64, .warps = 4};
+  // With 32 rows a warp, each load of K and V feeds two products.
+  if (dim <= 64) return {.queries = 128, .keys = 128, .warps = 4};
+  if (dim <= 128) return {.queries = 128, .keys = 64, .warps = 4};
+  // From here on, the output of 16 rows fills half of the registers.
+  return {.queries = 128, .keys = dim > 192 && small ? 32 : 64, .warps = 8};
+}
+
+struct DecodeTile {
+  int warps, stages;
+};
+
+// Bandwidth needs some 64 KB of loads in flight on each SM; a stage is 16 rows of K and of V.
+constexpr DecodeTile decode_tile(int dim) {
+  return {.warps = dim <= 128 ? 4 : 2, .stages = dim <= 64 ? 4 : 3};
+}
+
+// Each product spreads its warps over the result: so many down its rows, and the rest across.
+struct BackwardTile {
+  int queries, keys, warps;
+  int score_warps_down, key_warps_down, dq_warps_down;
+};
+
+// Near-square shares of each result need the fewest loads from shared memory.
+constexpr BackwardTile backward_tile(int dim, bool small) {
+  if (dim <= 64) return small ? BackwardTile{64, 128, 8, 2, 4, 4} : BackwardTile{128, 128, 8, 4, 4, 4};
+  if (dim <= 96) return small ? BackwardTile{64, 64, 4, 2, 4, 2} : BackwardTile{64, 128, 8, 2, 8, 4};
+  if (dim <= 128) return small ? BackwardTile{32, 128, 8, 1, 4, 2} : BackwardTile{64, 128, 8, 2, 4, 2};
+  if (dim <= 192) return small ? BackwardTile{32, 64, 8, 2, 4, 2} : BackwardTile{64, 64, 8, 2, 4, 2};
+  return small ? BackwardTile{32, 32, 4, 2, 1, 1} : BackwardTile{64, 64, 8, 2, 2, 2};
+}
+
+constexpr ForwardTile backward_queries_tile(int dim) {
+  return {.queries = 64, .keys = dim > 128 ? 32 : 64, .warps = 4};
+}
+
+}  // namespace fa::portable

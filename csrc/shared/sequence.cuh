@@ -1,0 +1,101 @@
+// Where a sequence's rows lie in dense, packed and paged tensors. All lengths, offsets and pages
+// pass through here and are clamped, so wrong ones cannot lead outside a tensor.
+#pragma once
+
+#include "shared/warp.cuh"
+
+namespace fa {
+
+// Rows [start, start + length) of one batch entry of a tensor.
+struct Span {
+  int batch, start, length;
+
+  FA_DEVICE char* row(const Tensor& tensor, int position, int head) const {
+    return tensor.at(batch, start + position, head);
+  }
+};
+
+// A packed axis has two more sequences than the batch, -1 and `batch`: the rows before the first
+// offset and after the last. They attend to nothing, so the ordinary path writes their zeros.
+FA_DEVICE bool is_filler(int index, int batch) { return unsigned(index) >= unsigned(batch); }
+
+FA_DEVICE int packed_start(const Axis& axis, int index, int batch) {
+  if (index < 0) return 0;
+  return index > batch ? axis.rows : clamp(axis.offsets[index], 0, axis.rows);
+}
+
+// The room that a sequence has on an axis, used or not.
+FA_DEVICE Span room(const Axis& axis, int index, int batch) {
+  if (!axis.offsets) return is_filler(index, batch) ? Span{} : Span{index, 0, axis.rows};
+  const int start = packed_start(axis, index, batch);
+  return {0, start, max(packed_start(axis, index + 1, batch) - start, 0)};
+}
+
+FA_DEVICE Span query_span(const Problem& p, int index) {
+  Span span = room(p.queries, index, p.batch);
+  if (p.queries.used && !is_filler(index, p.batch)) {
+    span.length = clamp(p.queries.used[index], 0, span.length);
+  }
+  return span;
+}
+
+// In a paged cache, `batch` is the row of the page table and `start` counts through its pages.
+FA_DEVICE Span key_span(const Problem& p, int index) {
+  const Cache& cache = p.cache;
+  if (is_filler(index, p.batch)) return cache.page_table ? Span{} : room(p.keys, index, p.batch);
+  Span span = cache.page_table ? Span{index, 0, cache.capacity} : room(p.keys, index, p.batch);
+  if (cache.batch_index) span.batch = clamp(cache.batch_index[index], 0, cache.batches - 1);
+  if (p.keys.used) {
+    const int used = min(p.keys.used[index], span.length);
+    const int appended = room(cache.appended, index, p.batch).length;
+    span.length = clamp(used + appended, 0, span.length);
+  } else if (cache.page_table && p.keys.offsets) {
+    const unsigned length = unsigned(p.keys.offsets[index + 1]) - unsigned(p.keys.offsets[index]);
+    span.length = clamp(int(length), 0, span.length);
+  }
+  if (cache.leftpad) {
+    const int pad = clamp(cache.leftpad[index], 0, span.length);
+    span.start += pad;
+    span.length -= pad;
+  }
+  return span;
+}
+
+struct Sequence {
+  int index;
+  Span q, k;
+};
+
+FA_DEVICE Sequence find_sequence(const Problem& p, int index) {
+  return {index, query_span(p, index), key_span(p, index)};
+}
+
+struct PagedRow {
+  int page, row;
+};
+
+// The page is as the table has it, and may not exist.
+FA_DEVICE PagedRow look_up_page(const Cache& cache, int table_row, int position) {
+  const int entry = cache.page_size.divide(position);
+  return {cache.page_table[table_row * cache.page_table_stride + entry],
+          position - entry * cache.page_size.value};
+}
+
+FA_DEVICE PagedRow readable_page(const Cache& cache, const Span& keys, int key) {
+  const PagedRow found = look_up_page(cache, keys.batch, keys.start + key);
+  return {clamp(found.page, 0, cache.batches - 1), found.row};
+}
+
+FA_DEVICE int64_t lse_index(const Problem& p, const Span& q, int position, int head) {
+  return (int64_t(q.batch) * p.heads + head) * p.queries.rows + q.start + position;
+}
+
+// The first row of a sequence in scratch that pads each sequence to whole granules.
+template <int Granule>
+FA_DEVICE int64_t padded_start(const Problem& p, const Sequence& s) {
+  const int64_t slot = p.queries.offsets ? first_slot(s.q.start, s.index, Granule)
+                                         : int64_t(s.q.batch) * ceil_div(p.queries.rows, Granule);
+  return slot * Granule;
+}
+
+}  // namespace fa

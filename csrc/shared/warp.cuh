@@ -1,0 +1,66 @@
+// Lanes, warps, and the few scalar instructions that need PTX.
+#pragma once
+
+#include "shared/params.h"
+
+#define FA_UNROLL _Pragma("unroll")
+#define FA_ROLLED _Pragma("unroll 1")
+
+namespace fa {
+
+inline constexpr unsigned kAllLanes = 0xffffffff;
+
+FA_DEVICE float infinity() { return __int_as_float(0x7f800000); }
+FA_DEVICE int lane() { return threadIdx.x % 32; }
+
+// Tells the compiler that all lanes hold the same value, so that it can use uniform registers.
+FA_DEVICE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
+FA_DEVICE int warp() { return uniform(threadIdx.x / 32); }
+
+FA_DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
+
+// Reductions over each group of Lanes adjacent lanes.
+template <int Lanes, class Number>
+FA_DEVICE Number sum_lanes(Number x) {
+  FA_UNROLL for (int step = 1; step < Lanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}
+
+template <int Lanes>
+FA_DEVICE float max_lanes(float x) {
+  FA_UNROLL for (int step = 1; step < Lanes; step *= 2) {
+    x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
+  }
+  return x;
+}
+
+FA_DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+FA_DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// From sm_90, a kernel may start while the one before it still runs. It must then wait before it
+// touches memory; the host overlaps only kernels that were compiled with this wait.
+FA_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+FA_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+FA_DEVICE void chain_kernels() {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
+}  // namespace fa
