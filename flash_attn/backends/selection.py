@@ -70,6 +70,8 @@ def select(device: torch.device, dtype: torch.dtype) -> Backend:
         return _triton()
     if name == "reference" or device.type != "cuda":
         return reference
+    if name == "auto" and not torch.version.hip and gpu_of(device).sm < _FIRST_NATIVE_SM:
+        return _for_old_gpu(device, dtype)
     if dtype == torch.float32:
         raise Problem(
             "on a GPU, q, k and v must be float16 or bfloat16, not float32",
@@ -79,8 +81,6 @@ def select(device: torch.device, dtype: torch.dtype) -> Backend:
         return _triton()
     if torch.version.hip:
         raise Problem(f"the {name} kernels are for NVIDIA GPUs", fix="unset FLASH_ATTN_BACKEND")
-    if name == "auto" and gpu_of(device).sm < _FIRST_NATIVE_SM:
-        return _for_old_gpu(device, dtype)
     return Native(device, name)
 
 

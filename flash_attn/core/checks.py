@@ -1,11 +1,12 @@
 """Checks of q, k, v and the numeric options. Nothing here reads a tensor's values."""
 
 import math
+import sys
 from typing import NoReturn
 
 import torch
 
-from flash_attn.core.features import prepare_features
+from flash_attn.core.features import prepare_features, tensor_field
 from flash_attn.core.request import Request, Sizes
 from flash_attn_dist.errors import Problem
 
@@ -27,13 +28,22 @@ def check(request: Request) -> Sizes:
         raise Problem(
             f"q, k and v must be on one device, but they are on {device}, {k.device} and {v.device}"
         )
-    if not 0 <= request.dropout < 1:
-        raise Problem(f"dropout_p must be at least 0 and below 1, not {request.dropout}")
-    if not 0 <= request.softcap < math.inf:
-        raise Problem(f"softcap must be positive, or 0 for none, not {request.softcap}")
+    _check_range("dropout_p", request.dropout, 0, 1, "at least 0 and below 1")
+    _check_range("softcap", request.softcap, 0, math.inf, "positive, or 0 for none")
+    if request.scale is not None:
+        _check_range("softmax_scale", request.scale, -sys.float_info.max, math.inf, "finite")
     sizes = _measure(request)
     prepare_features(request, sizes)
     return sizes
+
+
+def _check_range(name: str, value: float, least: float, limit: float, rule: str) -> None:
+    try:
+        if least <= value < limit:
+            return
+    except TypeError:
+        rule = "a number"
+    raise Problem(f"{name} must be {rule}, not {value!r}")
 
 
 def _measure(request: Request) -> Sizes:
@@ -43,7 +53,7 @@ def _measure(request: Request) -> Sizes:
             batch, q_rows, heads, head_dim = q_shape
         else:
             q_rows, heads, head_dim = q_shape
-            batch = request.cu_seqlens_q.numel() - 1
+            batch = tensor_field(request, "cu_seqlens_q").numel() - 1
         if request.cu_seqlens_k is None or request.page_table is not None:
             k_batches, k_rows, kv_heads, key_dim = k_shape
             v_batches, v_rows, v_heads, value_dim = v_shape
@@ -64,7 +74,7 @@ def _measure(request: Request) -> Sizes:
 
     k_room = k_rows
     if request.page_table is not None:
-        k_room *= request.page_table.numel() // max(batch, 1)
+        k_room *= tensor_field(request, "page_table").numel() // max(batch, 1)
     elif k_batches != batch and request.cu_seqlens_k is None and request.batch_index is None:
         is_cache_with_spare_rows = request.seqused_k is not None and k_batches > batch
         if not is_cache_with_spare_rows:

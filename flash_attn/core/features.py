@@ -56,11 +56,18 @@ def prepare_features(request: Request, sizes: Sizes) -> None:
         _descales(request, sizes)
 
 
-def _tensor(request: Request, field: str, *shapes: _Shape) -> Tensor:
-    """The field's value, once it is known to be a tensor beside q with one of these shapes."""
-    tensor, name = getattr(request, field), _SPELLING.get(field, field)
+def tensor_field(request: Request, field: str) -> Tensor:
+    """The field's value, once it is known to be a tensor."""
+    tensor = getattr(request, field)
     if not isinstance(tensor, Tensor):
+        name = _SPELLING.get(field, field)
         raise Problem(f"{name} must be a tensor, not {type(tensor).__name__}")
+    return tensor
+
+
+def _tensor(request: Request, field: str, *shapes: _Shape) -> Tensor:
+    """The same, beside q and with one of these shapes."""
+    tensor, name = tensor_field(request, field), _SPELLING.get(field, field)
     if tensor.device != request.q.device:
         raise Problem(
             f"{name} is on {tensor.device}, but q is on {request.q.device}",

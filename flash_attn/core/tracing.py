@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from flash_attn.core.features import tensor_field
 from flash_attn.core.request import Request
 
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -12,12 +13,11 @@ _in_jit_trace = torch._C._is_tracing
 
 
 def is_traced(request: Request) -> bool:
-    """True under the compiler, a dispatch mode or a transform, and for tensors with no storage."""
-    return bool(
-        _is_compiling()
-        or not (type(request.q) is type(request.k) is type(request.v) is Tensor)
-        or _dispatch_modes()
-        or _in_functorch()
-        or _in_jit_trace()
-        or request.q.is_meta
-    )
+    """True under the compiler, a dispatch mode or a transform, and for subclasses and meta."""
+    if _is_compiling():
+        return True
+    if not (type(request.q) is type(request.k) is type(request.v) is Tensor):
+        for field in "qkv":
+            tensor_field(request, field)
+        return True
+    return bool(_dispatch_modes() or _in_functorch() or _in_jit_trace() or request.q.is_meta)

@@ -1,0 +1,78 @@
+"""FP8's error is within twice that of PyTorch on the same inputs with FP8-rounded weights."""
+
+import math
+
+import flash_attn_interface as fa3
+import pytest
+import torch
+
+from tests.attention.caches import Cache
+from tests.attention.definition import attention, offsets, rows_of
+
+FP8 = torch.float8_e4m3fn
+
+
+def descales(on, batch):
+    factors = torch.rand(3, batch, 2, device=on.device) + 0.25
+    return dict(zip(("q_descale", "k_descale", "v_descale"), factors, strict=True))
+
+
+def assert_within_bound(out, sequences, scales, **options):
+    """`sequences` holds each one's (q, k, v), and `out` their rows one after another."""
+    exact, plain = [], []
+    for b, qkv in enumerate(sequences):
+        pairs = zip(qkv, scales.values(), strict=True)
+        real = [x.double() * s[b].repeat_interleave(x.shape[1] // 2)[:, None] for x, s in pairs]
+        exact.append(attention(*real, **options)[0])
+        rounded = attention(*real, reweigh=lambda w: w.float().to(FP8).double(), **options)[0]
+        plain.append(rounded.bfloat16())
+    error, usual = ((x.double() - torch.cat(exact)).abs().max() for x in (out, torch.cat(plain)))
+    assert out.dtype == torch.bfloat16 and error <= 2 * usual
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dim", [64, 128, 256, 72])
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True}, {"window_size": (90, 0), "softcap": 5.0}], ids=str
+)
+def test_dense(on_fp8, dim, options):
+    q, (k, v) = on_fp8.randn(2, 300, 4, dim, dtype=FP8), on_fp8.randn(2, 2, 523, 2, dim, dtype=FP8)
+    scales = descales(on_fp8, 2)
+    out = fa3.flash_attn_func(q, k, v, **scales, **options)
+    assert_within_bound(out.flatten(0, 1), zip(q, k, v, strict=True), scales, **options)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_packed(on_fp8, dim):
+    lengths, scales = [130, 1, 0, 300], descales(on_fp8, 4)
+    cu, (q, k, v) = on_fp8.ints(offsets(lengths)), on_fp8.randn(3, 431, 2, dim, dtype=FP8)
+    out = fa3.flash_attn_varlen_func(q, k, v, cu, cu, 300, 300, causal=True, **scales)
+    assert_within_bound(out, [(q[r], k[r], v[r]) for r in rows_of(lengths)], scales, causal=True)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("dim", "page", "splits"), [(64, 0, 0), (128, 16, 3), (256, 256, 1)])
+def test_cache(on_fp8, dim, page, splits):
+    cache, scales = Cache(on_fp8, [700, 0, 33], dim, page), descales(on_fp8, 3)
+    stores = cache.k.to(FP8), cache.v.to(FP8)
+    q, (k, v) = on_fp8.randn(3, 2, 8, dim, dtype=FP8), on_fp8.randn(2, 3, 2, 2, dim, dtype=FP8)
+    table = cache.pages(2) if page else None
+    out = fa3.flash_attn_with_kvcache(
+        q, *stores, k, v, **cache.arguments, page_table=table, num_splits=splits, **scales
+    )
+    held = [
+        [x.float()[cache.places(b, 0, n + 2)] for x in stores] for b, n in enumerate(cache.used)
+    ]
+    assert all(torch.equal(values[-2:], v[b].float()) for b, (_, values) in enumerate(held))
+    assert_within_bound(out.flatten(0, 1), [(q[b], *kv) for b, kv in enumerate(held)], scales)
+
+
+def test_descales_default_to_one_and_there_is_no_backward(on_fp8):
+    q = on_fp8.randn(1, 9, 2, 64, dtype=FP8).requires_grad_()
+    out, lse = fa3.flash_attn_func(q, q[:, :4], q[:, :4], causal=True, return_attn_probs=True)
+    ones = torch.ones(1, 2, device=on_fp8.device)
+    assert torch.equal(out, fa3.flash_attn_func(q, q[:, :4], q[:, :4], causal=True, v_descale=ones))
+    assert (lse[..., :5] == -math.inf).all() and lse[..., 5:].isfinite().all()
+    with pytest.raises(RuntimeError, match="FP8 attention has no backward"):
+        out.sum().backward()

@@ -1,0 +1,141 @@
+import math
+from functools import partial
+
+import pytest
+import torch
+
+from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from tests.attention.caches import Cache
+from tests.attention.definition import (
+    assert_close,
+    assert_same_forward,
+    attention,
+    offsets,
+    turn,
+)
+
+RAGGED = [700, 0, 1, 129, 2100]
+with_lse = partial(flash_attn_with_kvcache, return_softmax_lse=True)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("queries", "splits"), [(1, 0), (1, 7), (3, 1), (150, 0), (150, 3)])
+@pytest.mark.parametrize("page", [0, 1, 16, 48, 256])
+def test_ragged_batches(on, page, queries, splits):
+    cache, q = Cache(on, RAGGED, 128, page), on.randn(5, queries, 8, 128)
+    table = cache.pages() if page else None
+    got = with_lse(
+        q, cache.k, cache.v, **cache.arguments, block_table=table, causal=True, num_splits=splits
+    )
+    assert_same_forward(got, cache.attend_batch(q, causal=True))
+
+
+@pytest.mark.parametrize(("dim", "heads"), [(24, 2), (59, 14), (96, 6), (192, 32), (256, 80)])
+def test_head_sizes_and_groups(on, dim, heads):
+    cache, q = Cache(on, [500, 33], dim), on.randn(2, 1, heads, dim)
+    assert_same_forward(with_lse(q, cache.k, cache.v, **cache.arguments), cache.attend_batch(q))
+
+
+@pytest.mark.parametrize("splits", [1, 4, 500])
+@pytest.mark.parametrize("feature", ["window", "softcap", "alibi", "sinks"])
+def test_features_with_splits(on, feature, splits):
+    options = {
+        "window": {"window_size": (300, 0)},
+        "softcap": {"softcap": 3.0},
+        "alibi": {"alibi_slopes": torch.rand(8, device=on.device) / 50},
+        "sinks": {"s_aux": on.randn(8) + 4},
+    }[feature]
+    cache, q = Cache(on, RAGGED), on.randn(5, 2, 8, 64)
+    got = with_lse(q, cache.k, cache.v, **cache.arguments, num_splits=splits, **options)
+    assert_same_forward(got, cache.attend_batch(q, **options))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("page", [0, 16])
+@pytest.mark.parametrize(("rows", "dim"), [(1, 128), (40, 64), (3, 20)])
+def test_append_writes_only_the_new_rows(on, page, rows, dim):
+    cache, q = Cache(on, [15, 0, 300], dim, page), on.randn(3, rows, 4, dim)
+    k, v = on.randn(2, 3, rows, 2, dim)
+    wanted = cache.k.clone(), cache.v.clone()
+    for b, start in enumerate(cache.used):
+        places = cache.places(b, start, start + rows)
+        wanted[0][places], wanted[1][places] = k[b], v[b]
+    table = cache.pages(rows) if page else None
+    got = with_lse(q, cache.k, cache.v, k, v, **cache.arguments, block_table=table, causal=True)
+    torch.testing.assert_close((cache.k, cache.v), wanted, atol=0, rtol=0, equal_nan=True)
+    assert cache.arguments["cache_seqlens"].tolist() == cache.used
+    assert_same_forward(got, cache.attend_batch(q, rows, causal=True))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("causal", [False, True], ids=["still", "moving"])
+@pytest.mark.parametrize(
+    ("interleaved", "columns", "dtype"),
+    [(True, 32, torch.bfloat16), (False, 16, torch.bfloat16), (False, 5, torch.float32)],
+)
+def test_rotary(on, interleaved, columns, dtype, causal):
+    cache, q, (k, v) = Cache(on, [7, 150]), on.randn(2, 5, 4, 64), on.randn(2, 2, 5, 2, 64)
+    angles, original = on.randn(400, columns, dtype=torch.float32) * 3, q.clone()
+    tables = angles.cos().to(dtype), angles.sin().to(dtype)
+    options = {"causal": causal, "rotary_interleaved": interleaved}
+    out = flash_attn_with_kvcache(q, cache.k, cache.v, k, v, *tables, **cache.arguments, **options)
+    first, steps = on.ints(cache.used)[:, None], torch.arange(5, device=on.device)
+    written = torch.stack([cache.k[b, n : n + 5] for b, n in enumerate(cache.used)])
+    assert_close(written, turn(k, *tables, first + steps, interleaved), "k", roundings=1)
+    turned = turn(q, *tables, first + steps * causal, interleaved).to(q.dtype)
+    assert_close(out, cache.attend_batch(turned, 5, causal=causal)[0])
+    assert torch.equal(q, original)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("queries", [1, 140])
+def test_left_pad_and_batch_index(on, queries):
+    cache, q, pads = Cache(on, [300, 40, 200]), on.randn(3, queries, 4, 64), [131, 40, 0]
+    for b, pad in enumerate(pads):
+        cache.k[b, :pad] = cache.v[b, :pad] = math.nan
+    order = [2, 0, 1]
+    got = with_lse(
+        q[order],
+        cache.k,
+        cache.v,
+        cache_seqlens=on.ints(cache.used)[order],
+        cache_batch_idx=on.ints(order).long(),
+        cache_leftpad=on.ints(pads)[order],
+        causal=True,
+    )
+    assert_same_forward(got, [t[order] for t in cache.attend_batch(q, pads=pads, causal=True)])
+
+
+@pytest.mark.parametrize("length", [None, 50, torch.tensor(50)], ids=["all", "int", "0-d"])
+def test_one_length_for_all(on, length):
+    q, (k, v) = on.randn(2, 1, 4, 64), on.randn(2, 2, 90, 2, 64)
+    given = length.to(on.device) if torch.is_tensor(length) else length
+    wanted = attention(q, k[:, :length], v[:, :length])
+    assert_same_forward(with_lse(q, k, v, cache_seqlens=given), wanted)
+
+
+def test_cache_with_more_rows_than_the_batch(on):
+    q, (k, v) = on.randn(2, 1, 4, 64), on.randn(2, 5, 90, 2, 64)
+    assert_same_forward(with_lse(q, k, v, cache_seqlens=90), attention(q, k[:2], v[:2]))
+
+
+def test_append_of_no_rows(on):
+    cache, q, none = Cache(on, [9, 70]), on.randn(2, 1, 4, 64), on.randn(2, 0, 2, 64)
+    got = with_lse(q, cache.k, cache.v, none, none, **cache.arguments)
+    assert_same_forward(got, cache.attend_batch(q))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("page", [1, 16, 48, 256])
+def test_paged_prefill(on, page):
+    cache, lengths = Cache(on, [300, 20, 515], 128, page), [130, 20, 1]
+    q, cu_q, cu_k = on.randn(151, 4, 128), on.ints(offsets(lengths)), on.ints(offsets(cache.used))
+    out = flash_attn_varlen_func(
+        q, cache.k, cache.v, cu_q, cu_k, 130, 515, causal=True, block_table=cache.pages()
+    )
+    assert_close(out, torch.cat([o for o, _ in cache.attend(q.split(lengths), causal=True)]))
+
+
+def test_no_gradient_is_recorded(on):
+    q = on.randn(1, 1, 2, 64).requires_grad_()
+    assert not flash_attn_with_kvcache(q, q, q).requires_grad

@@ -1,0 +1,102 @@
+"""Which family serves which machine. The machines are described, so none needs to be present."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+
+import flash_attn
+from flash_attn.backends import reference, selection
+from flash_attn.backends.selection import select
+from flash_attn_dist.machine import Gpu
+
+CUDA = torch.device("cuda", 0)
+TRITON = "flash_attn.backends.triton"
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def describe(sm=90, hip=None, triton="triton", **environment):
+        for name in ("FLASH_ATTN_BACKEND", "FLASH_ATTENTION_TRITON_AMD_ENABLE", "TRITON_INTERPRET"):
+            monkeypatch.setenv(name, environment.get(name, ""))
+        monkeypatch.setattr(torch.version, "hip", hip)
+        monkeypatch.setattr(selection, "gpu_of", lambda device: Gpu("Some GPU", sm))
+        monkeypatch.setattr(selection, "Native", lambda device, family: f"native {family}")
+        monkeypatch.setitem(sys.modules, TRITON, triton)
+
+    select.cache_clear()
+    selection._warn_once.cache_clear()
+    yield describe
+    select.cache_clear()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("facts", "wanted"),
+    [
+        ({}, "native auto"),
+        ({"sm": 80}, "native auto"),
+        ({"FLASH_ATTN_BACKEND": " Portable-99K "}, "native portable-99k"),
+        ({"FLASH_ATTN_BACKEND": "triton"}, "triton"),
+        ({"FLASH_ATTN_BACKEND": "reference", "hip": "6.4"}, reference),
+        ({"hip": "6.4"}, "triton"),
+        ({"FLASH_ATTENTION_TRITON_AMD_ENABLE": "TRUE"}, "triton"),
+    ],
+)
+def test_choice(machine, facts, wanted):
+    machine(**facts)
+    assert select(CUDA, torch.bfloat16) == wanted
+    assert select(torch.device("cpu"), torch.bfloat16) is reference
+
+
+@pytest.mark.parametrize(
+    ("facts", "dtype", "wanted"),
+    [
+        ({"sm": 75}, torch.float16, "triton"),
+        ({"sm": 75}, torch.bfloat16, reference),
+        ({"sm": 75}, torch.float32, reference),
+        ({"sm": 75, "triton": None}, torch.float16, reference),
+        ({"sm": 61}, torch.float16, reference),
+    ],
+)
+def test_old_gpus_get_one_warning(machine, facts, dtype, wanted):
+    machine(**facts)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert [select(torch.device("cuda", index), dtype) for index in (0, 1)] == [wanted] * 2
+    (warning,) = caught
+    assert f"using the {'triton' if wanted == 'triton' else 'reference'}" in str(warning.message)
+
+
+@pytest.mark.parametrize(
+    ("facts", "dtype", "message"),
+    [
+        ({}, torch.float32, "not float32.*FLASH_ATTN_BACKEND=reference"),
+        ({"FLASH_ATTN_BACKEND": "hoper"}, torch.float16, "hoper.*hopper"),
+        ({"FLASH_ATTN_BACKEND": "hopper", "hip": "6.4"}, torch.float16, "NVIDIA.*unset"),
+        ({"hip": "6.4", "triton": None}, torch.float16, "cannot be loaded.*reinstall torch"),
+    ],
+)
+def test_no_silent_fallback(machine, facts, dtype, message):
+    machine(**facts)
+    with pytest.raises(RuntimeError, match=f"(?s){message}"):
+        select(CUDA, dtype)
+
+
+def test_use_backend_overrides_the_environment_for_a_while(machine):
+    machine(FLASH_ATTN_BACKEND="hopper")
+    with flash_attn.use_backend("portable"):
+        assert select(CUDA, torch.float16) == "native portable"
+    assert select(CUDA, torch.float16) == "native hopper"
+    with pytest.raises(RuntimeError, match="no backend 'cudnn'"), flash_attn.use_backend("cudnn"):
+        pass
+
+
+def test_hot_requests_stay_on_the_family(on):
+    q, cu = on.randn(512, 4, 128).requires_grad_(), on.ints([0, 200, 512])
+    flash_attn.flash_attn_func(q[None], q[None], q[None], causal=True).sum().backward()
+    flash_attn.flash_attn_varlen_func(q, q, q, cu, cu, 312, 312, s_aux=on.randn(4))
+    assert [kernel.direction for kernel in on.kernels] == ["forward", "backward", "forward"]
+    if on.family != "portable":  # which a small GPU serves with its 99 KB tiles
+        assert {kernel.family for kernel in on.kernels} == {on.family}
