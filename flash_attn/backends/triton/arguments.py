@@ -1,0 +1,88 @@
+"""A request's parts in the form that the kernels take."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from flash_attn.backends.triton.kernels.append import Rotary
+from flash_attn.backends.triton.kernels.band import Window
+from flash_attn.backends.triton.kernels.dropout import Dropout
+from flash_attn.backends.triton.kernels.memory import View
+from flash_attn.backends.triton.kernels.scores import Modifiers, Scoring
+from flash_attn.backends.triton.kernels.sequences import Axis, Layout, Pages
+from flash_attn.core.request import Request, Sizes
+
+MAX_ROWS = 2**30 - 1024  # so that a position plus a window's side fits 32 bits
+
+# An empty tensor's address is null.
+_NO_INTEGERS = torch.empty(0, dtype=torch.int32, device="cpu")
+_NO_FLOATS = torch.empty(0, dtype=torch.float32, device="cpu")
+NO_VIEW = View(_NO_FLOATS, 0, 0, 0, 0)
+
+
+def floats(array: Tensor | None) -> Tensor:
+    return _NO_FLOATS if array is None else array
+
+
+def view(tensor: Tensor) -> View:
+    entry_stride = (0,) * (4 - tensor.dim())
+    return View(tensor, *entry_stride, *tensor.stride()[:-1], tensor.shape[-1])
+
+
+def layout_of(request: Request, sizes: Sizes) -> Layout:
+    table, pages, k_rows = request.page_table, None, sizes.k_rows
+    if table is not None:
+        pages = Pages(table, table.stride(0), sizes.k_rows)
+        k_rows = min(table.shape[1] * sizes.k_rows, MAX_ROWS)
+    new_rows = 0 if request.k_new is None else request.k_new.shape[-3]
+    return Layout(
+        sizes.batch,
+        sizes.kv_heads,
+        sizes.heads // sizes.kv_heads,
+        Axis(sizes.q_rows, _integers(request.cu_seqlens_q), _integers(request.seqused_q)),
+        Axis(k_rows, _integers(request.cu_seqlens_k), _integers(request.seqused_k)),
+        Axis(new_rows, _integers(request.cu_seqlens_new if new_rows else None), _NO_INTEGERS),
+        _integers(request.leftpad_k),
+        _integers(request.batch_index),
+        sizes.k_batches,
+        pages,
+    )
+
+
+def scoring_of(request: Request, sizes: Sizes) -> Scoring:
+    left, right = (
+        MAX_ROWS if side < 0 else min(int(side), MAX_ROWS)
+        for side in (request.window_left, request.window_right)
+    )
+    window = Window(left, right, min(max(int(request.chunk), 0), MAX_ROWS))
+    modifiers = _modifiers(request, sizes)
+    return Scoring(float(sizes.scale), sizes.heads, window, modifiers, _dropout(request))
+
+
+def rotary_of(request: Request) -> Rotary | None:
+    if request.rotary_cos is None:
+        return None
+    rows, half = request.rotary_cos.shape
+    gap = 1 if request.rotary_interleaved else half
+    positions = request.seqused_k if request.rotary_positions is None else request.rotary_positions
+    return Rotary(request.rotary_cos, request.rotary_sin, rows, half, gap, positions)
+
+
+def _integers(array: Tensor | None) -> Tensor:
+    return _NO_INTEGERS if array is None else array
+
+
+def _modifiers(request: Request, sizes: Sizes) -> Modifiers | None:
+    softcap, slopes = float(request.softcap), request.alibi_slopes
+    if not softcap and slopes is None and sizes.scale > 0:
+        return None
+    stride = slopes.stride(0) if slopes is not None and slopes.dim() == 2 else 0
+    return Modifiers(softcap, 1 / softcap if softcap else 0.0, floats(slopes), stride)
+
+
+def _dropout(request: Request) -> Dropout | None:
+    share = request.dropout
+    if not share:
+        return None
+    return Dropout(request.rng_state, math.floor(share * 65536), 1 / (1 - share))

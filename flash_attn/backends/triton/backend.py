@@ -1,0 +1,60 @@
+"""Refuses what the kernels cannot do, copies what they cannot address, and runs them."""
+
+import torch
+from torch import Tensor
+from triton.runtime import JITFunction
+
+from flash_attn.backends import record
+from flash_attn.backends.native.staging import Staging
+from flash_attn.backends.triton import plan
+from flash_attn.backends.triton.arguments import MAX_ROWS
+from flash_attn.backends.triton.gpu import INTERPRETER, Gpu, gpu_of
+from flash_attn.backends.triton.kernels.memory import load
+from flash_attn.core.request import Backprop, Request, Sizes
+from flash_attn_dist.errors import Problem
+
+_INTERPRETED = not isinstance(load, JITFunction)
+
+
+def forward(request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None) -> None:
+    """See `Backend`."""
+    gpu, staging = _gpu_for(request, sizes), Staging(request, sizes)
+    for launch in plan.forward_launches(
+        staging.request, staging.sizes, staging.output(out), lse, gpu
+    ):
+        launch.run(gpu, out.device)
+    staging.write_back()
+    record.note(record.Kernel("triton", "forward", "triton_forward"))
+
+
+def backward(request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) -> None:
+    """See `Backend`."""
+    gpu, staging = _gpu_for(request, sizes), Staging(request, sizes)
+    backprop = staging.backprop(backprop)
+    for launch in plan.backward_launches(staging.request, staging.sizes, backprop, delta, gpu):
+        launch.run(gpu, delta.device)
+    staging.write_back()
+    record.note(record.Kernel("triton", "backward", "triton_backward"))
+
+
+def _gpu_for(request: Request, sizes: Sizes) -> Gpu:
+    """The GPU that runs the request, unless the kernels cannot serve it."""
+    dtype = request.q.dtype
+    if dtype not in (torch.float16, torch.bfloat16):
+        raise Problem(
+            f"the triton backend has no kernels for {dtype}",
+            fix="cast q, k and v to bfloat16 or float16",
+        )
+    if _INTERPRETED and dtype is torch.bfloat16:
+        raise Problem(
+            "Triton's interpreter computes bfloat16 products wrongly",
+            fix="cast q, k and v to float16, or unset TRITON_INTERPRET",
+        )
+    new_rows = 0 if request.k_new is None else request.k_new.shape[-3] * sizes.kv_heads
+    if (rows := max(sizes.q_rows * sizes.heads, sizes.k_rows, new_rows)) > MAX_ROWS:
+        raise Problem(
+            f"the triton backend takes at most {MAX_ROWS} keys, and as many queries times heads, "
+            f"but the call has {rows}",
+            fix="split it into several calls",
+        )
+    return INTERPRETER if _INTERPRETED else gpu_of(request.q.device)

@@ -1,0 +1,92 @@
+"""Writes new rows into the cache, and applies the rotary embedding to them and to the queries."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flash_attn.backends.triton.kernels.memory import Place, View, load, load_columns, store
+from flash_attn.backends.triton.kernels.schedule import find_work, tile_rows
+from flash_attn.backends.triton.kernels.sequences import Layout, cache_place, clamp, key_room, room
+
+
+class Rotary(NamedTuple):
+    """Contiguous (rows, half) tables, which turn the first 2 * half features."""
+
+    cos: tl.tensor
+    sin: tl.tensor
+    rows: tl.tensor
+    half: tl.tensor
+    gap: tl.tensor  # between the two features of a pair: 1, or `half`
+    positions: tl.tensor  # (batch) of each sequence's first new row
+
+
+@triton.jit
+def append(
+    k_new: View,
+    v_new: View,
+    k: View,
+    v: View,
+    layout: Layout,
+    rotary: "Rotary | None",
+    owned: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    """A row that falls outside its sequence's room, or on a page that is none, is dropped."""
+    work = find_work(layout.appended, layout.batch, 1, layout.kv_heads, owned, False)
+    if (work.sequence < 0) | (work.sequence >= layout.batch):
+        return
+    new, cache = room(layout.appended, work.sequence, layout.batch), key_room(layout, work.sequence)
+    rows = tile_rows(work, new, layout.kv_heads, owned)
+    steps = rows.row - new.start
+    keys = tl.minimum(tl.load(layout.keys.used + work.sequence), cache.length) + steps
+    fits = rows.exists & (keys >= 0) & (keys < cache.length)
+    target = cache_place(layout, cache, keys, rows.head, fits, writing=True)
+    if rotary is None:
+        store(k, target, load(k_new, rows, width))
+    else:
+        store(k, target, _turned(k_new, rows, rotary, work.sequence, steps, width))
+    store(v, target, load(v_new, rows, width))
+
+
+@triton.jit
+def turn_queries(
+    q: View,
+    turned: View,
+    layout: Layout,
+    rotary: Rotary,
+    step: tl.tensor,
+    owned: tl.constexpr,
+    width: tl.constexpr,
+) -> None:
+    """Each query's position is `step` past that of the one before it."""
+    heads = layout.kv_heads * layout.group
+    work = find_work(layout.queries, layout.batch, 1, heads, owned, False)
+    if (work.sequence < 0) | (work.sequence >= layout.batch):
+        return
+    span = room(layout.queries, work.sequence, layout.batch)
+    rows = tile_rows(work, span, heads, owned)
+    steps = (rows.row - span.start) * step
+    store(turned, rows, _turned(q, rows, rotary, work.sequence, steps, width))
+
+
+@triton.jit
+def _turned(
+    view: View,
+    rows: Place,
+    rotary: Rotary,
+    sequence: tl.tensor,
+    steps: tl.tensor,
+    width: tl.constexpr,
+) -> tl.tensor:
+    positions = clamp(tl.load(rotary.positions + sequence).to(tl.int64) + steps, 0, rotary.rows - 1)
+    columns = tl.arange(0, width)
+    turns, is_second = (columns < 2 * rotary.half)[None, :], columns // rotary.gap % 2 == 1
+    pair = columns // (2 * rotary.gap) * rotary.gap + columns % rotary.gap
+    angles = positions[:, None] * rotary.half + pair[None, :]
+    cos = tl.load(rotary.cos + angles, turns).to(tl.float32)
+    sin = tl.load(rotary.sin + angles, turns).to(tl.float32)
+    own = load(view, rows, width).to(tl.float32)
+    partners = columns + tl.where(is_second, -rotary.gap, rotary.gap)
+    partner = load_columns(view, rows, partners).to(tl.float32)
+    return tl.where(turns, own * cos + partner * tl.where(is_second[None, :], sin, -sin), own)

@@ -1,0 +1,100 @@
+"""From the products of queries and keys to weights and their gradients, in either orientation."""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from flash_attn.backends.triton.kernels.band import Band, Window, diagonal, hide
+from flash_attn.backends.triton.kernels.dropout import Dropout, kept
+from flash_attn.backends.triton.kernels.memory import read
+from flash_attn.backends.triton.kernels.sequences import Sequence
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+class Modifiers(NamedTuple):
+    softcap: tl.tensor
+    inverse_softcap: tl.tensor  # both are 0 for none
+    slopes: tl.tensor
+    slopes_stride: tl.tensor
+
+
+class Scoring(NamedTuple):
+    """Without modifiers the scale is positive, and is applied after the row's maximum is taken."""
+
+    scale: tl.tensor
+    heads: tl.tensor
+    window: Window
+    modifiers: Modifiers | None
+    dropout: Dropout | None
+
+
+class Pairs(NamedTuple):
+    """The head, query and key of each score in a tile. The three broadcast to its shape."""
+
+    sequence: Sequence
+    head: tl.tensor
+    query: tl.tensor
+    key: tl.tensor
+
+
+@triton.jit
+def gain(scoring: Scoring) -> tl.tensor:
+    """The factor that turns `score`'s results into powers of two."""
+    return scoring.scale * LOG2_E if scoring.modifiers is None else LOG2_E
+
+
+@triton.jit
+def score(scoring: Scoring, pairs: Pairs, products: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and the same before ALiBi."""
+    logits, scores = products, products
+    if scoring.modifiers is not None:
+        logits = products * scoring.scale
+        if scoring.modifiers.softcap > 0:
+            logits = scoring.modifiers.softcap * _tanh(logits * scoring.modifiers.inverse_softcap)
+        index = pairs.sequence.number * scoring.modifiers.slopes_stride + pairs.head
+        slope = read(scoring.modifiers.slopes, index, pairs.sequence.real, 0.0)
+        level = diagonal(pairs.sequence, pairs.query)
+        scores = logits - slope * tl.abs(pairs.key - level).to(tl.float32)
+    return scores, logits
+
+
+@triton.jit
+def drop(scoring: Scoring, pairs: Pairs, tile: tl.tensor) -> tl.tensor:
+    """The tile after dropout."""
+    if scoring.dropout is not None:
+        head = pairs.sequence.number * scoring.heads + pairs.head
+        keep = kept(scoring.dropout, head, pairs.query, pairs.key)
+        tile = tl.where(keep, tile * scoring.dropout.boost, 0.0)
+    return tile
+
+
+@triton.jit
+def recompute(
+    scoring: Scoring,
+    pairs: Pairs,
+    products: tl.tensor,
+    lse: tl.tensor,
+    band: Band,
+    first: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The weights, and those times the cap's derivative.
+
+    The mask comes last, so a row with no key gets zeros whichever infinity its LSE is.
+    """
+    scores, logits = score(scoring, pairs, products)
+    weights = hide(tl.exp2(scores * gain(scoring) - lse * LOG2_E), band, first, 0.0)
+    damped = weights
+    if scoring.modifiers is not None:
+        tanh = logits * scoring.modifiers.inverse_softcap
+        damped = weights * (1 - tanh * tanh)
+    return weights, damped
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the quotient cancels, which a large cap would magnify; there a series serves."""
+    quotient = 1 - 2 / (tl.exp2(x * (2 * LOG2_E)) + 1)
+    return tl.where(tl.abs(x) < 0.05, x * (1 - x * x * (1 / 3)), quotient)

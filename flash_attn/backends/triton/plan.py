@@ -1,0 +1,110 @@
+"""The launches that serve a request. Nothing here runs a kernel or reads a tensor's values."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash_attn.backends.triton import arguments
+from flash_attn.backends.triton.arguments import floats, view
+from flash_attn.backends.triton.gpu import Gpu
+from flash_attn.backends.triton.kernels.append import append, turn_queries
+from flash_attn.backends.triton.kernels.backward import Saved, backward_keys, backward_queries
+from flash_attn.backends.triton.kernels.forward import MAX_SPLITS, Results, forward, merge
+from flash_attn.backends.triton.kernels.schedule import programs
+from flash_attn.backends.triton.kernels.sequences import Axis, Layout
+from flash_attn.backends.triton.launch import Launch
+from flash_attn.backends.triton.tiles import Tile, tiles_for, width_of
+from flash_attn.core.request import Backprop, Request, Sizes
+
+_COPIED_ROWS = 8  # by one program that appends or turns rows
+_FEWEST_KEYS_OF_A_SPLIT = 256
+
+
+def forward_launches(
+    request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None, gpu: Gpu
+) -> Iterator[Launch]:
+    layout, scoring = arguments.layout_of(request, sizes), arguments.scoring_of(request, sizes)
+    widths, q = _widths(sizes), request.q
+    rotary = arguments.rotary_of(request)
+    if request.k_new is not None and request.v_new is not None and layout.appended.rows:
+        views = map(view, (request.k_new, request.v_new, request.k, request.v))
+        grid = programs(layout.appended, sizes.batch, 1, sizes.kv_heads, _COPIED_ROWS), 1, 1
+        yield Launch(append, grid, (*views, layout, rotary), (_COPIED_ROWS, max(widths)))
+    if rotary is not None:
+        q = q.new_empty(q.shape)
+        values = view(request.q), view(q), layout, rotary, int(request.rotary_moves_queries)
+        grid = programs(layout.queries, sizes.batch, 1, sizes.heads, _COPIED_ROWS), 1, 1
+        yield Launch(turn_queries, grid, values, (_COPIED_ROWS, widths[0]))
+
+    tiles = tiles_for(gpu, max(widths))
+    is_short = _mean_length(layout.queries, sizes.batch) * layout.group <= tiles.decode.owned
+    tile = tiles.decode if is_short else tiles.forward
+    if layout.pages:  # Triton shares the stages between the look-up and the load that needs it
+        tile = tile._replace(stages=2 * tile.stages - 1)
+    count = programs(layout.queries, sizes.batch, sizes.kv_heads, layout.group, tile.owned)
+    splits = _splits(request, layout, count, gpu)
+    results, parts = Results(view(out), floats(lse), float(request.blind_lse)), _parts(out, splits)
+    inputs = view(q), view(request.k), view(request.v), floats(request.sinks)
+    yield _tiled(forward, count, (*inputs, results, parts, layout, scoring), tile, widths, splits)
+    if splits > 1:
+        grid = out.shape[:-1].numel(), 1, 1
+        yield Launch(merge, grid, (results, parts, sizes.heads, sizes.q_rows, splits), widths[1:])
+
+
+def backward_launches(
+    request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor, gpu: Gpu
+) -> Iterator[Launch]:
+    layout, scoring = arguments.layout_of(request, sizes), arguments.scoring_of(request, sizes)
+    widths = _widths(sizes)
+    tiles = tiles_for(gpu, max(widths))
+    saved = Saved(*map(view, (request.q, request.k, request.v, backprop.dout)), backprop.lse, delta)
+
+    count = programs(layout.queries, sizes.batch, sizes.kv_heads, layout.group, tiles.queries.owned)
+    values = saved, view(backprop.out), floats(backprop.dlse), view(backprop.dq), layout, scoring
+    yield _tiled(backward_queries, count, values, tiles.queries, widths)
+
+    count = programs(layout.keys, sizes.batch, sizes.kv_heads, 1, tiles.keys.owned)
+    dk, dv = view(backprop.dk), view(backprop.dv)
+    for sums in ((dk, None), (None, dv)) if tiles.keys_twice else ((dk, dv),):
+        yield _tiled(backward_keys, count, (saved, *sums, layout, scoring), tiles.keys, widths)
+
+
+def _tiled(
+    kernel: Any,
+    count: int,
+    values: tuple[Any, ...],
+    tile: Tile,
+    widths: tuple[int, int],
+    splits: int = 1,
+) -> Launch:
+    constants = tile.owned, tile.streamed, *widths
+    return Launch(kernel, (count, splits, 1), values, constants, tile.warps, tile.stages)
+
+
+def _widths(sizes: Sizes) -> tuple[int, int]:
+    return width_of(sizes.head_dim), width_of(sizes.value_dim)
+
+
+def _mean_length(axis: Axis, batch: int) -> int:
+    rows: int = axis.rows
+    return -(-rows // batch) if axis.offsets.numel() else rows
+
+
+def _splits(request: Request, layout: Layout, count: int, gpu: Gpu) -> int:
+    """As many as were asked for, or else enough to give each processor two programs."""
+    if request.seqused_q is not None:  # `merge` would write the rows that it leaves out
+        return 1
+    keys = layout.keys.rows if layout.pages else _mean_length(layout.keys, layout.batch)
+    chosen = min(2 * gpu.processors // count, keys // _FEWEST_KEYS_OF_A_SPLIT)
+    return max(1, min(int(request.splits) if request.splits > 0 else chosen, MAX_SPLITS.value))
+
+
+def _parts(out: Tensor, splits: int) -> Results:
+    if splits == 1:
+        return Results(arguments.NO_VIEW, floats(None), -math.inf)
+    *lead, heads, dim = out.shape
+    parts = out.new_empty((*lead, heads * splits, dim), dtype=torch.float32)
+    return Results(view(parts), parts.new_empty(parts.shape[:-1].numel()), -math.inf)

@@ -1,0 +1,105 @@
+"""Small requests that between them reach every path of the kernels."""
+
+import math
+
+import torch
+
+from flash_attn.core.request import Request
+
+
+def randn(*shape):
+    return torch.randn(shape).half()
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def dense(queries=20, keys=37, batch=1, heads=2, kv_heads=1, dim=16, value_dim=None, **options):
+    q, k = randn(batch, queries, heads, dim), randn(batch, keys, kv_heads, dim)
+    return Request(q, k, randn(batch, keys, kv_heads, value_dim or dim), **options)
+
+
+def packed(q_offsets, k_offsets, queries=40, keys=50, **options):
+    q, k, v = randn(queries, 2, 16), randn(keys, 1, 16), randn(keys, 1, 16)
+    return Request(q, k, v, cu_seqlens_q=ints(*q_offsets), cu_seqlens_k=ints(*k_offsets), **options)
+
+
+def cache(used, entries=None, room=24, queries=2, new=2, rotary_dim=0, **options):
+    """`entries` and `room` are the cache's first two axes, whether it is paged or not."""
+    batch = len(used)
+    k, v = (randn(entries or batch, room, 2, 16) for _ in "kv")
+    if new is not None:
+        options |= {"k_new": randn(batch, new, 2, 16), "v_new": randn(batch, new, 2, 16)}
+    if rotary_dim:
+        angles = 6 * torch.rand(20, rotary_dim // 2)
+        options |= {"rotary_cos": angles.cos().half(), "rotary_sin": angles.sin().half()}
+    return Request(randn(batch, queries, 4, 16), k, v, seqused_k=ints(*used), **options)
+
+
+def nan_beside_the_sequence():
+    request = packed((3, 30), (5, 44))
+    request.q[:3] = request.q[30:] = math.nan
+    for tensor in (request.k, request.v):
+        tensor[:5] = tensor[44:] = math.nan
+    return request
+
+
+def misaligned():
+    q, k, v = randn(1, 20, 2, 13), randn(1, 30, 1, 14)[..., 1:], randn(1, 60, 2, 13)[:, ::2]
+    return Request(q, k.expand(-1, -1, 2, -1), v)
+
+
+def packed_append():
+    request = cache((3, 9), new=None, rotary_dim=8, window_right=0)
+    request.q, request.cu_seqlens_q = randn(5, 4, 16), ints(0, 1, 5)
+    request.k_new, request.v_new = randn(6, 2, 16), randn(6, 2, 16)
+    request.cu_seqlens_new, request.rotary_positions = ints(0, 5, 6), ints(11, -2)
+    return request
+
+
+TRAINING = {
+    "several tiles and blocks": lambda: dense(70, 70, heads=1),
+    "causal with three heads to a group": lambda: dense(30, 67, heads=3, window_right=0),
+    "causal with rows that see nothing": lambda: dense(45, 10, window_right=0, blind_lse=-math.inf),
+    "window": lambda: dense(40, 100, window_left=35, window_right=3),
+    "chunks": lambda: dense(30, 25, chunk=7),
+    "batch and heads": lambda: dense(9, 9, batch=2, heads=4, kv_heads=2),
+    "softcap and alibi": lambda: dense(batch=2, softcap=2.0, alibi_slopes=torch.rand(2, 2)),
+    "softcap far above the scores": lambda: dense(softcap=1e7),
+    "negative scale": lambda: dense(scale=-0.3, window_right=0),
+    "zero scale": lambda: dense(scale=0.0, window_right=0),
+    "sinks": lambda: dense(20, 9, window_right=0, sinks=torch.tensor([1.0, -math.inf])),
+    "dropout": lambda: dense(batch=2, dropout=0.3, rng_state=torch.tensor([2**32 - 1, 77])),
+    "dk and dv apart": lambda: dense(dim=136, value_dim=64),
+    "misaligned": misaligned,
+    "packed": lambda: packed((0, 33, 33, 37), (0, 9, 20, 20), window_right=0),
+    "packed with unused rows": lambda: packed(
+        (0, 20, 40), (0, 25, 50), seqused_q=ints(7, 99), seqused_k=ints(20, 9), leftpad_k=ints(3, 0)
+    ),
+    "offsets out of range": lambda: packed((-5, 10, 2**31 - 1), (-(2**31), 30, 999)),
+    "nan beside the sequence": nan_beside_the_sequence,
+}
+
+INFERENCE = {
+    "splits": lambda: cache((0, 150), room=200, new=None, splits=3, sinks=torch.randn(4)),
+    "splits of a blind row": lambda: cache((0,), new=None, splits=2),
+    "splits of packed queries": lambda: packed((1, 3), (0, 140), queries=4, keys=140, splits=2),
+    "cache index and left pad": lambda: cache(
+        (9, 20), entries=3, batch_index=ints(7, -1), leftpad_k=ints(4, 0)
+    ),
+    "append past either end": lambda: cache((23, -1, 2**31 - 1)),
+    "interleaved rotary": lambda: cache((5, 19), rotary_dim=12, window_right=0),
+    "rotary by halves": lambda: cache((5,), rotary_dim=6, rotary_interleaved=False),
+    "rotary with no new rows": lambda: cache((5,), new=0, rotary_dim=16),
+    "packed append": packed_append,
+    "pages": lambda: cache(
+        (7, -1), entries=5, room=3, page_table=ints((4, 0, 2, -1), (-1, -1, -1, 99))
+    ),
+    "pages with offsets": lambda: Request(
+        *(randn(*lead, 2, 16) for lead in ((30,), (4, 5), (4, 5))),
+        cu_seqlens_q=ints(0, 21, 29),
+        cu_seqlens_k=ints(0, 9, 99),
+        page_table=ints((3, 1), (0, 2)),
+    ),
+}

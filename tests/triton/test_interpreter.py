@@ -1,0 +1,84 @@
+"""The kernels in Triton's interpreter, against the reference family."""
+
+import importlib.util
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+import flash_attn
+from flash_attn.core import execute
+from flash_attn.core.request import Backprop, Request
+from tests.triton.cases import INFERENCE, TRAINING, dense
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+
+
+@pytest.fixture(scope="module")
+def interpreted():
+    """Calls a function in a process of its own, as Triton reads the setting when it is imported."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, initializer=start_interpreting) as pool:
+        yield lambda function, *arguments: pool.submit(function, *arguments).result()
+
+
+def start_interpreting():
+    os.environ["TRITON_INTERPRET"] = "1"
+    torch.use_deterministic_algorithms(True)  # fills new tensors with NaN, so unwritten rows show
+
+
+def results_of(family, name):
+    torch.manual_seed(0)
+    request = (TRAINING | INFERENCE)[name]()
+    with flash_attn.use_backend(family), flash_attn.record_kernels() as kernels:
+        out, lse = execute.forward(request)
+        results = {"out": out, "lse": lse, "k": request.k, "v": request.v}
+        if name in TRAINING:
+            dq, dk, dv = (x.new_empty(x.shape) for x in (request.q, request.k, request.v))
+            backprop = Backprop(out, lse, torch.randn_like(out), torch.randn_like(lse), dq, dk, dv)
+            execute.backward(request, backprop)
+            results |= {"dq": dq, "dk": dk, "dv": dv}
+    assert {kernel.family for kernel in kernels} == {family}
+    return results
+
+
+def compare(name):
+    got, wanted = results_of("triton", name), results_of("reference", name)
+    torch.testing.assert_close(got, wanted, atol=4e-3, rtol=4e-3, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", TRAINING | INFERENCE)
+def test_agrees_with_the_reference(interpreted, name):
+    interpreted(compare, name)
+
+
+def attend_without_lse():
+    request = dense()
+    with flash_attn.use_backend("triton"):
+        return execute.forward(request, wants_lse=False)[0], execute.forward(request)[0]
+
+
+def test_the_lse_is_optional(interpreted):
+    assert torch.equal(*interpreted(attend_without_lse))
+
+
+def attend_to_copies(dtype, keys):
+    q = torch.zeros(1, 1, 1, 16, dtype=dtype)
+    k = q.expand(1, keys, 1, 16)
+    with flash_attn.use_backend("triton"):
+        execute.forward(Request(q, k, k))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "keys", "message"),
+    [
+        (torch.float8_e4m3fn, 1, "no kernels for torch.float8_e4m3fn"),
+        (torch.bfloat16, 1, "interpreter computes bfloat16 products wrongly"),
+        (torch.float16, 2**30, "takes at most 1073740800 keys"),
+    ],
+)
+def test_refusals_name_their_cause(interpreted, dtype, keys, message):
+    with pytest.raises(RuntimeError, match=message):
+        interpreted(attend_to_copies, dtype, keys)
