@@ -50,7 +50,7 @@ def label_faults(wheel_file: str, files: Files) -> Iterator[str]:
             yield f"its file name gives the {what} {outside!r}, and its metadata {inside!r}"
     record = _info_file(wheel_file, "RECORD")
     listed = {row[0]: row[1] for row in csv.reader(files.get(record, b"").decode().splitlines())}
-    actual = {name: _record_hash(content) for name, content in files.items()} | {record: ""}
+    actual = {name: record_hash(content) for name, content in files.items()} | {record: ""}
     if wrong := _differing(listed, actual):
         yield f"its RECORD is wrong about {wrong}"
 
@@ -83,7 +83,7 @@ def _headers(wheel_file: str, files: Files, name: str) -> Message:
     return email.message_from_bytes(files.get(_info_file(wheel_file, name), b""))
 
 
-def _record_hash(content: bytes) -> str:
+def record_hash(content: bytes) -> str:
     digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest())
     return "sha256=" + digest.decode().rstrip("=")
 

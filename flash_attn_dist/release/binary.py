@@ -38,14 +38,18 @@ class Binary:
 
 def inspect(wheel: Path, library: Path) -> Binary:
     """`library` is the one in `wheel`, unpacked."""
-    with library.open("rb") as file:
-        is_elf = file.read(4) == b"\x7fELF"
     return Binary(
-        linkage=_elf_linkage(library) if is_elf else _pe_linkage(library),
+        linkage=read_linkage(library),
         cubins=Counter(_gpu_code(library, "--list-elf")),
         ptx=frozenset(int(target.rstrip("af")) for target in _gpu_code(library, "--list-ptx")),
         policy=_policy(wheel) if "manylinux" in wheel.name else None,
     )
+
+
+def read_linkage(library: Path) -> Linkage:
+    with library.open("rb") as file:
+        is_elf = file.read(4) == b"\x7fELF"
+    return _elf_linkage(library) if is_elf else _pe_linkage(library)
 
 
 def _elf_linkage(library: Path) -> Linkage:

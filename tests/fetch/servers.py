@@ -38,6 +38,7 @@ class Host(Handler):
 
     def do_GET(self):
         file = self.server.folder / unquote(urlsplit(self.path).path).lstrip("/")
+        file = file / "index.html" if file.is_dir() else file
         self.start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         self.server.requests.append((file.suffix, self.start))
         if self.headers["Authorization"] != self.server.login:
@@ -51,7 +52,8 @@ class Host(Handler):
 
 
 def serve(request):
-    request.answer(request.status, request.rest)
+    kind = "text/html" if request.content.startswith(b"<!") else "application/octet-stream"
+    request.answer(request.status, request.rest, Content_Type=kind)
 
 
 def stall(request):

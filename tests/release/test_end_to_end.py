@@ -1,0 +1,93 @@
+"""Real releases of the toy project, installed by real installers."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from flash_attn_dist import VERSION
+from flash_attn_dist.build.requirements import find_cutlass
+from flash_attn_dist.release.binary import inspect
+from flash_attn_dist.release.folder import ReleaseFolder
+from flash_attn_dist.settings import Settings
+from tests.fetch import servers
+from tests.release.toy import make_releasable_toy
+
+pytestmark = pytest.mark.slow
+
+LIBRARY = "flash_attn_dist/libflash_attn.so"
+
+
+def python(*arguments, cwd, **settings):
+    """The exit status and all output of `python -m ...`."""
+    done = subprocess.run(
+        [sys.executable, "-m", *map(str, arguments)],
+        cwd=cwd,
+        env=os.environ | {name: str(value) for name, value in settings.items()},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    return done.returncode, done.stdout
+
+
+def release(root, out, *options, **settings):
+    defaults = {
+        "FLASH_ATTN_CACHE_DIR": root.with_name("cache"),
+        "FLASH_ATTN_CUTLASS_DIR": find_cutlass(Settings({})) or "",
+        "FLASH_ATTN_CUDA_ARCHS": "80;90",
+    }
+    command = ("flash_attn_dist", "release", "--out", out, *options)
+    return python(*command, cwd=root, **defaults | settings)
+
+
+def test_a_release_is_reproducible_and_installs_without_a_compiler(tmp_path):
+    with servers.running(servers.Host, folder=tmp_path / "one/out") as host:
+        toy, manifests = make_releasable_toy(tmp_path / "toy"), []
+        for name in ("one", "another folder"):
+            root, out = shutil.copytree(toy, tmp_path / name / "src"), tmp_path / name / "out"
+            status, output = release(root, out, "--only", "local", "--url", host.url)
+            assert status == 0, output
+            manifests.append(ReleaseFolder(out).manifest())
+        assert manifests[0] == manifests[1]  # which has every file's SHA-256
+
+        (wheel,), (sdist, adapter) = manifests[0].wheels, manifests[0].others
+        pins = [f"flash-attn=={VERSION}", "flash-attn-3==" + adapter.file.split("-")[1]]
+        routes = {
+            "index": [*pins, "--index-url", f"{host.url}/{wheel.index}"],
+            "sdist": [out / sdist.file, "--no-build-isolation"],
+        }
+        for tool in ("pip", "uv"):
+            for route, arguments in routes.items():
+                target, cache = tmp_path / f"{tool}-{route}", tmp_path / f"{tool}-{route}-cache"
+                installer = ["uv", "pip"] if tool == "uv" else ["pip"]
+                options = ["--no-deps", "--no-cache-dir", "--target", target]
+                bare = {"PATH": tmp_path / "nothing", "FLASH_ATTN_CACHE_DIR": cache}
+                host.requests.clear()
+                status, output = python(
+                    *installer, "install", *options, *arguments, cwd=tmp_path, **bare
+                )
+                assert status == 0, output
+                assert (".whl", 0) in host.requests and (target / LIBRARY).is_file()
+                assert (target / "flash_attn_interface.py").exists() == (route == "index")
+
+    relabelled = tmp_path / wheel.content.file.replace("-linux_", "-manylinux_2_5_")
+    binary = inspect(shutil.copy(out / wheel.content.file, relabelled), target / LIBRARY)
+    assert (set(binary.cubins), binary.ptx) == ({"80", "90", "90a"}, {80})
+    assert binary.policy.startswith("manylinux_2_") and "2_5_" not in binary.policy
+
+
+def test_a_failed_run_publishes_nothing_and_a_rerun_keeps_what_is_done(tmp_path):
+    root, out = make_releasable_toy(tmp_path / "src"), tmp_path / "out"
+    both = ("--only", "rocm", "--only", "local")
+    status, output = release(root, out, *both, CXX="no-such-compiler")
+    assert status == 1 and "CXX names no-such-compiler" in output and "Traceback" not in output
+    assert [path.name for path in out.iterdir()] == [".staging"]
+
+    status, output = release(root, out, "--only", "rocm")
+    assert status == 0 and "keeping flash_attn-" in output and "building rocm" not in output
+    manifest = ReleaseFolder(out).manifest()
+    assert [wheel.name for wheel in manifest.wheels] == ["rocm"]
+    assert manifest.unserved and not any("rocm" in cell for cell in manifest.unserved)

@@ -1,0 +1,49 @@
+import random
+from dataclasses import replace
+from pathlib import Path
+
+from flash_attn_dist.release.groups import MAX_JOBS, group_cells
+from flash_attn_dist.release.jobs import job_matrices
+from flash_attn_dist.release.matrix import Cell
+from flash_attn_dist.release.trial import trial_commands
+
+
+def test_every_cell_is_in_one_group_of_one_wheel_and_system_under_any_limit(matrix):
+    rng = random.Random(0)
+    for _ in range(30):
+        cells, limit = rng.sample(matrix.cells, rng.randint(1, 600)), rng.randint(8, MAX_JOBS)
+        groups = group_cells(cells, limit).values()
+        assert len(groups) <= limit
+        assert sorted(str(cell) for group in groups for cell in group) == sorted(map(str, cells))
+        assert all(len({(cell.wheel, cell.os) for cell in group}) == 1 for group in groups)
+
+
+def test_jobs_take_their_runners_from_the_matrix(matrix):
+    jobs = job_matrices(matrix)
+    builds = {job["wheel"]: (job["runner"], job["experimental"]) for job in jobs["builds"]}
+    assert builds["cu13-linux-aarch64"] == ("ubuntu-24.04-arm", False)
+    assert builds["cu12-windows-x86_64"] == ("windows-2022", True)
+    assert builds["rocm"] == ("ubuntu-24.04", False)
+    assert [job["group"] for job in jobs["checks"]] == list(group_cells(matrix.cells))
+    assert all(
+        (job["runner"], job["experimental"]) == builds[job["wheel"]] for job in jobs["checks"]
+    )
+
+
+def test_the_gpu_job_is_optional(matrix):
+    assert job_matrices(replace(matrix, gpu_runner=None))["gpu_checks"] == []
+    jobs = job_matrices(replace(matrix, gpu_runner="h100"))["gpu_checks"]
+    assert [(job["wheel"], job["runner"]) for job in jobs] == [
+        ("cu12-linux-x86_64", "h100"),
+        ("cu13-linux-x86_64", "h100"),
+    ]
+
+
+def test_a_cell_gets_its_own_python_and_torch_build(matrix):
+    cell = Cell("2.10", "12.8", "3.14t", "windows-x86_64", "cu12-windows-x86_64")
+    wheel, venv = Path("the.whl"), Path("venv")
+    create, torch, install, smoke = trial_commands(cell, wheel, matrix.torch_index, venv, gpu=False)
+    assert create[-3:] == ["--python", "3.14t", venv]
+    assert torch[-2:] == ["https://download.pytorch.org/whl/cu128", "torch==2.10.*"]
+    assert install[-1] == wheel
+    assert (smoke[0], *smoke[-3:]) == (venv / "Scripts/python.exe", "2.10", "12.8", "cpu")

@@ -1,0 +1,87 @@
+"""What the hosted run publishes after each kind of failure, and what a rerun repeats."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from flash_attn_dist import RELEASE
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.release import pipeline
+from flash_attn_dist.release.groups import group_cells
+from tests.fetch.releases import ROOT, write_release
+
+WINDOWS, LINUX = "cu12-windows-x86_64", "cu12-linux-x86_64"
+
+
+@pytest.fixture
+def small(matrix):
+    cells = tuple(cell for cell in matrix.cells if cell.torch == "2.4" and cell.cuda == "12.1")
+    return replace(matrix, wheels=(matrix.wheel(LINUX), matrix.wheel(WINDOWS)), cells=cells)
+
+
+@pytest.fixture
+def check(small, tmp_path, monkeypatch):
+    """Checks a wheel's groups, and returns the cells that were tried."""
+    for spec in small.wheels:
+        (tmp_path / spec.file).write_text(spec.name)
+
+    def check(wheel, fails=None):
+        tried = []
+
+        def try_cell(cell, *_):
+            if cell.python == fails:
+                raise Problem("it failed")
+            tried.append(cell)
+
+        monkeypatch.setattr(pipeline, "try_cell", try_cell)
+        for group, cells in group_cells(small.cells).items():
+            if cells[0].wheel == wheel:
+                pipeline.check(small, group, tmp_path, gpu=False)
+        return tried
+
+    return check
+
+
+@pytest.fixture
+def passed(small, tmp_path):
+    return lambda: [spec.name for spec in pipeline.passed_wheels(small, tmp_path)]
+
+
+def test_every_cell_is_tried_once(small, check, passed):
+    assert sorted(map(str, check(LINUX) + check(WINDOWS))) == sorted(map(str, small.cells))
+    assert check(LINUX) == []
+    assert passed() == [LINUX, WINDOWS]
+
+
+def test_an_experimental_wheel_may_fail(small, check, passed, tmp_path):
+    check(LINUX)
+    with pytest.raises(Problem, match="it failed"):
+        check(WINDOWS, fails="3.12")
+    assert passed() == [LINUX]
+    (tmp_path / small.wheel(WINDOWS).file).unlink()
+    assert passed() == [LINUX]
+
+
+def test_any_other_failure_publishes_nothing(small, check, tmp_path):
+    check(LINUX)
+    (tmp_path / small.wheel(LINUX).file).write_text("not the file that was checked")
+    with pytest.raises(Problem, match=f"nothing is released: {LINUX} has not passed"):
+        pipeline.gather(small, tmp_path, tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_tag_must_name_the_release(matrix):
+    outputs = pipeline.plan(matrix, f"v{RELEASE}", None)
+    assert (outputs["needed"], len(json.loads(outputs["builds"]))) == ("true", len(matrix.wheels))
+    with pytest.raises(Problem, match="does not name this release"):
+        pipeline.plan(matrix, "v9.9.9", None)
+
+
+def test_a_published_release_is_neither_repeated_nor_changed(matrix, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    manifest = write_release(tmp_path / RELEASE).with_name("manifest.json")
+    assert pipeline.plan(matrix, None, tmp_path)["needed"] == "false"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"sources": "other"}))
+    with pytest.raises(Problem, match="already published, from other sources"):
+        pipeline.plan(matrix, None, tmp_path)
