@@ -13,7 +13,7 @@ from flash_attn_dist.process import attempt, output_of
 from flash_attn_dist.settings import Settings
 
 NVCC = "nvcc.exe" if sys.platform == "win32" else "nvcc"
-_USUAL_FOLDERS = (
+USUAL_FOLDERS = (
     "usr/local/cuda",
     "usr/local/cuda-*",
     "opt/cuda",
@@ -65,7 +65,7 @@ def _places(settings: Settings, root: Path) -> Iterator[Path]:
     yield from map(Path, filter(None, environ.get("PATH", "").split(os.pathsep)))
     for prefix in filter(None, (environ.get("CONDA_PREFIX"), sys.prefix)):
         yield from (Path(prefix, "bin"), Path(prefix, "Library", "bin"))
-    for pattern in _USUAL_FOLDERS:
+    for pattern in USUAL_FOLDERS:
         yield from sorted(root.glob(f"{pattern}/bin"), reverse=True)
     for entry in sys.path:
         yield from sorted(Path(entry).glob("nvidia/cu[0-9]*/bin"), reverse=True)

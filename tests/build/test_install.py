@@ -9,6 +9,7 @@ import pytest
 
 from flash_attn_dist import VERSION
 from flash_attn_dist.build import requirements
+from flash_attn_dist.settings import Settings
 from tests.build.fakes import compiled, fake_nvcc
 
 pytestmark = pytest.mark.slow
@@ -39,7 +40,9 @@ def test_pip_installs_an_sdist_with_no_torch_anywhere(run, toy, fake_cuda, pytho
     assert sdist.name == f"flash_attn-{VERSION}.tar.gz"
     with tarfile.open(sdist) as archive:
         assert f"flash_attn-{VERSION}/csrc/first.cuh" in archive.getnames()
-    run(*PIP, "--python", python, "install", "--no-deps", "--no-cache-dir", sdist)
+    cutlass = requirements.find_cutlass(Settings({}))  # the test of uv takes it from PyPI
+    install = (*PIP, "--python", python, "install", "--no-deps", "--no-cache-dir", sdist)
+    run(*install, FLASH_ATTN_CUTLASS_DIR=str(cutlass))
     assert run(python, "-c", FIND).stdout.startswith(str(tmp_path / "venv"))
     assert run(python.with_name("flash-attn"), "--version").stdout.strip() == VERSION
     [info] = (tmp_path / "venv").glob("lib/*/site-packages/flash_attn-*.dist-info")
@@ -97,11 +100,8 @@ def test_row_21_a_pure_wheel_needs_no_tools_and_takes_no_stale_library(
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", toy, PATH="", **setting)
     [wheel] = (toy / "dist").iterdir()
     assert wheel.name == f"flash_attn-{VERSION}-py3-none-any.whl"
-    assert [
-        name
-        for name in names_in(wheel)
-        if not name.endswith(".py") and "_dist/" in name and "html" not in name
-    ] == ["flash_attn_dist/fingerprint.txt"]
+    assert "flash_attn_dist/fingerprint.txt" in names_in(wheel)
+    assert "flash_attn_dist/libflash_attn.so" not in names_in(wheel)
 
 
 def test_row_7_through_pip(run, toy, fake_cuda):

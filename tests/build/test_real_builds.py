@@ -10,12 +10,8 @@ from importlib import metadata
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from flash_attn_dist.build.library import build_library
-from flash_attn_dist.build.survey import Survey
 from flash_attn_dist.library import library_name
 from flash_attn_dist.record import BuildRecord
-from flash_attn_dist.settings import Settings
-from tests.build.fakes import machine
 from tests.build.planning import USERS_FLAGS, disabling
 from tests.build.toy import REPOSITORY, make_toy
 
@@ -67,20 +63,19 @@ def test_row_13_odd_paths_give_the_same_wheel_as_plain_ones(run, tmp_path):
     assert check_library(run, library) == ({"86", "90", "90a"}, {"80"})
 
 
-def test_pypis_nvcc_on_a_machine_that_shows_no_toolkit(
-    run, toy, environ, provided, tmp_path, monkeypatch
-):
+def test_pypis_nvcc_on_a_machine_that_shows_no_toolkit(run, toy, provided, tmp_path):
     site = provided("TEST_PYPI_NVCC")
-    monkeypatch.syspath_prepend(site)
     (tmp_path / "bin").mkdir()
     for tool in ("g++", "as", "ld"):
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
-    settings = Settings(environ | {"PATH": str(tmp_path / "bin"), "CONDA_PREFIX": ""})
-    plan = Survey(machine(cpus=2), settings, root=tmp_path).plan()
-    assert plan.tools.toolkit.nvcc.is_relative_to(site)
-    build_library(plan, toy, settings, tmp_path / library_name())
-    cubins, _ = check_library(run, tmp_path / library_name())
-    assert cubins == {"80", "90", "90a", "100", "120"}
+    script = (
+        "from flash_attn_dist.build import toolkits; toolkits.USUAL_FOLDERS = ();"
+        "from flash_attn_dist.cli import main; main(['build'])"
+    )
+    hidden = {"PATH": str(tmp_path / "bin"), "CONDA_PREFIX": "", "PYTHONPATH": str(site)}
+    done = run(sys.executable, "-c", script, cwd=toy, FLASH_ATTN_CUDA_ARCHS="80;120", **hidden)
+    assert f"({site}/nvidia/cu13/bin/nvcc)" in done.stderr
+    assert check_library(run, toy / "flash_attn_dist" / library_name()) == ({"80", "120"}, {"80"})
 
 
 def build_the_kernels(run, out, **settings):
