@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 _DEVICE = Path("CONOUT$" if sys.platform == "win32" else "/dev/tty")
 _LOGGED_INTERVAL = 20  # seconds between updates that go to a pipe or a file
+_on_screen = ContextVar("on_screen", default=True)
 
 
 @contextmanager
@@ -29,9 +31,19 @@ def _screen() -> Iterator[TextIO]:
             device.close()
 
 
+@contextmanager
+def off_screen() -> Iterator[None]:
+    """Inside the block, messages go to stderr alone, which pip shows if the build fails."""
+    token = _on_screen.set(False)
+    try:
+        yield
+    finally:
+        _on_screen.reset(token)
+
+
 def say(message: str) -> None:
     with _screen() as screen:
-        for stream in {sys.stderr, screen}:
+        for stream in {sys.stderr, screen} if _on_screen.get() else {sys.stderr}:
             print(f"flash-attn: {message}", file=stream, flush=True)
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from flash_attn_dist.build import requirements
 from flash_attn_dist.build.project import ROOT, insist_on_base, missing_tools, survey
 from flash_attn_dist.errors import exit_on_problem
+from flash_attn_dist.terminal import off_screen, say
 
 Config = dict[str, Any] | None
 
@@ -34,11 +35,10 @@ def _prebuilt() -> Path | None:
 
 
 def _missing(editable: bool = False) -> list[str]:
-    """All that is still to install. Without the base, the fetcher cannot say if a wheel fits."""
-    base = requirements.missing_base(ROOT)
-    if not base and not editable and _prebuilt():
-        return []
-    return [*base, *missing_tools()]
+    """The tools that are still to install. There are none if a prebuilt wheel fits."""
+    insist_on_base()
+    with off_screen():  # build_wheel will say the same
+        return [] if not editable and _prebuilt() else missing_tools()
 
 
 @exit_on_problem()
@@ -76,10 +76,12 @@ def prepare_metadata_for_build_editable(
 def build_wheel(
     wheel_directory: str, config_settings: Config = None, metadata_directory: str | None = None
 ) -> str:
-    if not requirements.missing_base(ROOT) and (wheel := _prebuilt()):
+    insist_on_base()
+    if wheel := _prebuilt():
+        for warning in survey().settings.check():
+            say(warning)
         Path(wheel_directory).mkdir(parents=True, exist_ok=True)
         return Path(shutil.copy(wheel, wheel_directory)).name
-    insist_on_base()
     return _setuptools().build_wheel(wheel_directory, config_settings, metadata_directory)
 
 

@@ -67,19 +67,12 @@ class Execution:
                 log.write(f"$ {shlex.join(step.command)}\n{self.messages(step)}")
                 bar.update(step.weight)
 
-            succeeded, remarks = run_ninja(
-                self.ninja, steps, self.folder, jobs, self.environ, on_end
-            )
-            log.write(remarks)
-        failed = [step for step in steps if f" {step.output} " in _failure_lines(remarks)]
-        failures = [(step.subject, self._last_words(step)) for step in failed]
-        return [] if succeeded else failures or [("the library", remarks)]
+            outcome = run_ninja(self.ninja, steps, self.folder, jobs, self.environ, on_end)
+            log.write(outcome.remarks)
+        failures = [(step.subject, self._last_words(step)) for step in outcome.failed]
+        return [] if outcome.succeeded else failures or [("the library", outcome.remarks)]
 
     def _last_words(self, step: Step) -> str:
         """Messages without a status mean that the step's runner was itself killed."""
         messages = self.messages(step)
         return messages if f"\n{STATUS} " in messages else f"{messages}\nKilled"
-
-
-def _failure_lines(remarks: str) -> str:
-    return "".join(f"{line} " for line in remarks.splitlines() if line.startswith("FAILED: "))

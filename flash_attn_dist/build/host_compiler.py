@@ -27,6 +27,10 @@ void launch() { probe<int><<<1, 1>>>(nullptr); }
 """
 
 
+class UnfitCompiler(Problem):
+    """The fault is the host compiler's, so an older toolkit would refuse it too."""
+
+
 def split_cxx(words: Sequence[str]) -> tuple[tuple[str, ...], str, tuple[str, ...]]:
     """CXX="ccache g++ -m64" as launcher, compiler and arguments."""
     programs = [words[0], *itertools.takewhile(lambda word: not word.startswith("-"), words[1:])]
@@ -87,14 +91,14 @@ def explain_probe(toolchain: Toolchain, output: str, cxx_is_set: bool) -> Proble
     if newest := re.search(r"gcc versions later than (\d+)", output):
         fitting = f"g++-{newest[1]}"
         present = f"CXX names {host}." if cxx_is_set else f"{fitting} is missing from PATH."
-        return Problem(
+        return UnfitCompiler(
             f"{host} is too new for {nvcc}",
             f"That nvcc takes gcc {_OLDEST_GCC} to {newest[1]}. {present}",
             fix=f"install {fitting}" + (f" and set CXX={fitting}" if cxx_is_set else ""),
         )
     if re.search(r"c\+\+20|concepts: No such file|cc1plus", output, re.IGNORECASE):
         fix = f"install g++ {_OLDEST_GCC} or later, and set CXX to it"
-        return Problem(f"{host} cannot compile C++20 for {nvcc}", *evidence, fix=fix)
+        return UnfitCompiler(f"{host} cannot compile C++20 for {nvcc}", *evidence, fix=fix)
     if re.search(r"No such file|not found|cannot (find|open)", output):
         return Problem(
             f"the toolkit of {nvcc} is incomplete",

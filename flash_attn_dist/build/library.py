@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from flash_attn_dist.build import report, requirements
@@ -16,10 +18,21 @@ from flash_attn_dist.build.sources import Snapshot
 from flash_attn_dist.build.spills import check_hot_kernels
 from flash_attn_dist.build.steps import compile_steps
 from flash_attn_dist.build.workspace import environment, workspace, write_files
+from flash_attn_dist.errors import Problem
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.terminal import say
 
 
+@contextmanager
+def _reported_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        fix = "free some disk space, or move TMPDIR and FLASH_ATTN_CACHE_DIR to a writable disk"
+        raise Problem("the build cannot write its files", str(error), fix=fix) from None
+
+
+@_reported_disk_errors()
 def build_library(plan: Plan, root: Path, settings: Settings, destination: Path) -> None:
     """Build the sources under `root` into the file `destination`."""
     tools = plan.tools
@@ -35,18 +48,16 @@ def build_library(plan: Plan, root: Path, settings: Settings, destination: Path)
     version = settings.wheel_version
     steps = compile_steps(plan, tools.toolchain, snapshot, version, cache.objects, settings.environ)
     objects = [step.output for step in steps]
-    link = Step(
-        destination.name, tools.toolchain.link(destination.name), "the library", None, objects
-    )
+    name = destination.name
+    link = Step(name, tools.toolchain.link(name), "the library", inputs=objects)
     with workspace(tools.toolchain) as folder:
         write_files(folder, {**snapshot.files, OBJECTS_FILE: "\n".join(objects).encode()})
         environ = environment(settings.environ)
         execution = Execution(tools.ninja, tools.toolkit.version, folder, log, environ)
         execution.run([*steps, link], plan.jobs.count)
         if settings.check_kernels:
-            check_hot_kernels(
-                plan.units, {Path(s.output).stem: execution.messages(s) for s in steps}
-            )
+            reports = {Path(step.output).stem: execution.messages(step) for step in steps}
+            check_hot_kernels(plan.units, reports)
         _install(folder / link.output, destination)
     cache.forget_unused()
 

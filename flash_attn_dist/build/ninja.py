@@ -26,6 +26,13 @@ class Step:
     weight: int = 1  # its share of the time
 
 
+@dataclass(frozen=True)
+class Outcome:
+    succeeded: bool
+    failed: list[Step]
+    remarks: str  # ninja's own
+
+
 def quoted(command: Sequence[str], windows: bool) -> str:
     """A command as a ninja value, such that every word arrives as it is."""
     if broken := [word for word in command if "\n" in word or "\r" in word]:
@@ -50,8 +57,7 @@ def run_ninja(
     jobs: int,
     environ: Mapping[str, str],
     on_end: Callable[[Step], None],
-) -> tuple[bool, str]:
-    """Whether all steps succeeded, and what ninja itself had to say."""
+) -> Outcome:
     (folder / "build.ninja").write_bytes(os.fsencode(ninja_file(steps, os.name == "nt")))
     by_output = {step.output: step for step in steps}
     remarks = []
@@ -73,4 +79,6 @@ def run_ninja(
         except BaseException:
             process.terminate()  # ninja passes it on to the compilers
             raise
-    return process.returncode == 0, "".join(remarks)
+    blamed = {word for line in remarks if line.startswith("FAILED: ") for word in line.split()}
+    failed = [step for step in steps if step.output in blamed]
+    return Outcome(process.returncode == 0, failed, "".join(remarks))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cache
 
 from flash_attn_dist import machine
 from flash_attn_dist.build import requirements
 from flash_attn_dist.build.plan import Plan, PurePlan
 from flash_attn_dist.build.survey import Survey
+from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import PACKAGE
 from flash_attn_dist.settings import Settings
 
@@ -30,6 +32,8 @@ def missing_tools() -> list[str]:
 
 
 def insist_on_base() -> None:
-    """If setuptools cannot even start, name the missing tools too: one command must mend all."""
-    if base := requirements.missing_base(ROOT):
-        requirements.insist_on([*base, *missing_tools()])
+    """If the build cannot even start, name the missing tools too: one command must mend all."""
+    if missing := requirements.missing_base(ROOT):
+        with suppress(Problem):  # a machine that cannot compile may still get a prebuilt wheel
+            missing += missing_tools()
+        requirements.insist_on(missing)

@@ -84,11 +84,11 @@ def find_cutlass(settings: Settings) -> Path | None:
 def insist_on(missing: Sequence[str]) -> None:
     """Stop with the one command that installs all that is missing."""
     if missing:
-        join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
-        # cmd.exe would take ">" for a redirection; the trailing space makes list2cmdline quote.
-        words = [f"{entry} " if sys.platform == "win32" else entry for entry in missing]
+        # Double quotes keep ">" and "[" from both POSIX shells and cmd.exe.
+        entries = " ".join(f'"{entry}"' for entry in missing)
+        quote = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
         raise Problem(
             f"the build needs {', '.join(missing)}",
             "pip installs these by itself, but not with --no-build-isolation or for setup.py.",
-            fix=join([sys.executable, "-m", "pip", "install", *words]),
+            fix=f"{quote([sys.executable])} -m pip install {entries}",
         )

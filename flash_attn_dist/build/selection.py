@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from flash_attn_dist.build import fitness
 from flash_attn_dist.build.commands import Toolchain
+from flash_attn_dist.build.host_compiler import UnfitCompiler
 from flash_attn_dist.build.order import Order
 from flash_attn_dist.build.toolkits import Toolkit, named_nvcc
 from flash_attn_dist.errors import Problem
@@ -23,18 +24,21 @@ def select(
     named = named_nvcc(settings)
     allowed = [toolkit for toolkit in toolkits if named in (None, toolkit.nvcc)]
     causes: list[str] = []
-    broken: list[Problem] = []
+    broken: dict[Toolkit, Problem] = {}
     for toolkit in allowed:
         if objection := fitness.objection(toolkit, order, machine):
             causes.append(objection)
             continue
+        refusers = (kit for kit, problem in broken.items() if isinstance(problem, UnfitCompiler))
+        if toolkit.nvcc is None and any(kit.release >= toolkit.release for kit in refusers):
+            continue
         try:
             return toolkit, prove(toolkit), causes
         except Problem as problem:
-            broken.append(problem)
+            broken[toolkit] = problem
             causes.append(" ".join([f"{problem.what}.", *problem.causes]))
     if broken:
-        raise broken[0]
+        raise next(iter(broken.values()))
     if named:
         variable = settings.source("cuda_home")
         causes.append(f"{variable} names it." if allowed else f"{variable} has no {named}.")

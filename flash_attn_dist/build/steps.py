@@ -11,8 +11,6 @@ from flash_attn_dist.build.ninja import Step
 from flash_attn_dist.build.plan import Plan
 from flash_attn_dist.build.sources import Snapshot, record_source, unit_source
 
-_KERNEL_WEIGHT = 10  # against a host file's 1
-
 
 def compile_steps(
     plan: Plan,
@@ -24,7 +22,7 @@ def compile_steps(
 ) -> list[Step]:
     """One step for each unit, then one for the build record. Adds their sources to `snapshot`."""
 
-    def step(subject: str, source: tuple[str, bytes], gencode: Sequence[str]) -> Step:
+    def step(subject: str, source: tuple[str, bytes], gencode: Sequence[str], kernels: int) -> Step:
         output = Path(source[0]).stem + toolchain.object_suffix
         command = toolchain.compile(source[0], output, gencode)
         key = object_key(toolchain, command, snapshot.add(*source), environ)
@@ -35,12 +33,17 @@ def compile_steps(
             [*plan.tools.launcher, *command, *threads],
             subject,
             cached=objects / f"{key}-{output}",
-            weight=_KERNEL_WEIGHT if gencode else 1,
+            weight=1 + 2 * kernels,
         )
 
     steps = [
-        step(f"csrc/{unit.source} ({unit.name})", unit_source(unit), plan.gencode.values(unit.code))
+        step(
+            f"csrc/{unit.source} ({unit.name})",
+            unit_source(unit),
+            plan.gencode.values(unit.code),
+            len(unit.kernels),
+        )
         for unit in plan.units
     ]
     record = plan.record(version, snapshot.fingerprint)
-    return [*steps, step("the build record", record_source(record), [])]
+    return [*steps, step("the build record", record_source(record), [], 0)]

@@ -128,6 +128,11 @@ def test_a_cache_that_cannot_be_written_names_its_setting(cli, fake_cuda, toy):
     assert "fix: set FLASH_ATTN_CACHE_DIR" in failed.stderr
 
 
+def test_a_destination_that_cannot_be_written_gives_no_traceback(cli, fake_cuda, toy):
+    failed = cli("build", "--out", toy / "setup.py/out", status=1)
+    assert "error: the build cannot write its files" in failed.stderr
+
+
 def test_unused_objects_are_forgotten(cli, fake_cuda, tmp_path):
     cli("build")
     objects = tmp_path / "cache/objects"

@@ -114,6 +114,13 @@ def test_row_9_a_missing_gcc_is_named(plan, tmp_path):
     assert "g++-12 is missing" in refusal(plan, machine(H100, driver="550"))
 
 
+def test_row_9_pypis_nvcc_is_a_way_out_only_if_it_is_newer(plan, tmp_path):
+    fake_nvcc(tmp_path / "usr", "12.0", TOO_NEW)
+    assert requirements.NVCC in plan(machine(H100))["requires"]
+    fake_nvcc(tmp_path / "usr", "13.0", TOO_NEW)
+    assert "g++-12 is missing" in refusal(plan, machine(H100))
+
+
 def test_row_9_an_incomplete_toolkit(plan, tmp_path):
     complaint = "fatal error: cuda_runtime.h: No such file or directory"
     fake_nvcc(tmp_path / "usr", "12.6", f"echo '{complaint}'; exit 1")
