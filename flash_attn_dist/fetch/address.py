@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +11,7 @@ from urllib.request import url2pathname
 
 from flash_attn_dist import values
 from flash_attn_dist.errors import Problem
+from flash_attn_dist.fetch import manifest
 
 # People paste the address of the manifest, of the page, or of an index.
 _INSIDE = re.compile(r"(/(cu[0-9]{2}|rocm)(/flash-attn)?)?(/(manifest\.json|index\.html)?)*$")
@@ -48,8 +50,8 @@ def parse_address(text: str) -> Url | Path:
     elif scheme or re.match(r"[^/\\]+:[^/\\].*@", text):
         raise _malformed("it does not begin with https://, http:// or file://")
     path = values.path(text)
-    named = Path(_INSIDE.sub("", path.as_posix()))
-    return path if (path / "manifest.json").is_file() else named
+    is_release = os.access(path / manifest.NAME, os.F_OK)
+    return path if is_release else Path(_INSIDE.sub("", path.as_posix()))
 
 
 def _parse_url(text: str) -> Url:

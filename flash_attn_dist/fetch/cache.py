@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -18,16 +17,20 @@ from flash_attn_dist.terminal import progress
 LOCK_SECONDS = 600
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[Path]:
-    """The right to write `path`, by way of the partial file that this yields.
+def provide(path: Path, is_sound: Callable[[Path], bool], write: Callable[[Path], object]) -> Path:
+    """Makes sure of a sound file at `path`. One process writes it, under another name at first.
 
     The system releases the lock of a process that is killed.
     """
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(".lock"), timeout=LOCK_SECONDS):
-            yield path.with_name(f"{path.name}.part")
+        if not is_sound(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_name(".lock"), timeout=LOCK_SECONDS):
+                if not is_sound(path):  # unless another rank has just written it
+                    partial = path.with_name(f"{path.name}.part")
+                    write(partial)
+                    partial.replace(path)
+        return path
     except Timeout as held:
         raise Problem(
             f"another process has held {held.lock_file} for {LOCK_SECONDS} s",
@@ -41,17 +44,13 @@ def writing(path: Path) -> Iterator[Path]:
 
 
 def cached_wheel(origin: Origin, wheel: Wheel, cache: Path) -> Path:
-    content = wheel.content
-    origin.vouch_for(content)
-    path = cache / "wheels" / content.sha256[:16] / content.file
-    if content.is_at(path):
-        return path
-    with writing(path) as partial:
-        if not content.is_at(path):  # unless another rank has just brought it
-            _download_verified(origin, content, partial)
-            _check_inside(partial, wheel)
-            partial.replace(path)
-    return path
+    def write(partial: Path) -> None:
+        _download_verified(origin, wheel.content, partial)
+        _check_inside(partial, wheel)
+
+    origin.vouch_for(wheel.content)
+    path = cache / "wheels" / wheel.content.sha256[:16] / wheel.content.file
+    return provide(path, wheel.content.is_at, write)
 
 
 def _download_verified(origin: Origin, content: File, partial: Path) -> None:

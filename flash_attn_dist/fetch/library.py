@@ -8,7 +8,7 @@ from pathlib import Path
 
 from flash_attn_dist import remedies
 from flash_attn_dist.fetch.archive import library_in, read_wheel
-from flash_attn_dist.fetch.cache import cached_wheel, writing
+from flash_attn_dist.fetch.cache import cached_wheel, provide
 from flash_attn_dist.fetch.choice import Choice, Need, choose
 from flash_attn_dist.fetch.origin import Origin
 from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
@@ -41,18 +41,10 @@ def fetch_library(gpus: Sequence[Gpu], driver: Driver | None, settings: Settings
     if choice.wheel is None:
         raise NoWheel(origin, choice)
     wheel = cached_wheel(origin, choice.wheel, settings.cache_dir)
-    path = fetched_libraries(settings, need.fingerprint) / wheel.stem / library_name()
-    _publish(library_in(read_wheel(wheel)), path)
-    return Fetched(choice, path)
-
-
-def _publish(content: bytes, path: Path) -> None:
-    def is_there() -> bool:
-        return path.is_file() and path.read_bytes() == content
-
-    if is_there():
-        return
-    with writing(path) as partial:
-        if not is_there():  # another rank may have loaded it by now
-            partial.write_bytes(content)
-            partial.replace(path)
+    content = library_in(read_wheel(wheel))
+    library = provide(
+        fetched_libraries(settings, need.fingerprint) / wheel.stem / library_name(),
+        is_sound=lambda path: path.is_file() and path.read_bytes() == content,
+        write=lambda partial: partial.write_bytes(content),
+    )
+    return Fetched(choice, library)

@@ -29,7 +29,8 @@ def release(matrix: Matrix, folder: Path, only: Sequence[str], check: bool) -> M
     out = ReleaseFolder(folder)
     out.prepare()
     with open_workshop(matrix, out.staging) as workshop:
-        wheels = _carried_over(out, workshop)
+        current = _carried_over(out, workshop)
+        wheels = current if only else {}  # runs with --only add up
         for spec in specs:
             wheels.pop(spec.file, None)
             if wheel := _make(spec, matrix, workshop, check):
@@ -43,7 +44,7 @@ def release(matrix: Matrix, folder: Path, only: Sequence[str], check: bool) -> M
 
 
 def _carried_over(out: ReleaseFolder, workshop: Workshop) -> dict[str, Wheel]:
-    """The folder's wheels of these same sources, so that runs with --only add up."""
+    """Stages the wheels of the folder's release that were made from these same sources."""
     earlier = out.manifest()
     wheels = {}
     for wheel in earlier.wheels if earlier else ():
@@ -51,6 +52,8 @@ def _carried_over(out: ReleaseFolder, workshop: Workshop) -> dict[str, Wheel]:
         if wheel.content.is_at(path) and workshop.is_from_these_sources(path):
             shutil.copy(path, out.staging)
             wheels[path.name] = wheel
+        else:
+            say(f"{path} is outdated, and will not be in the new release")
     return wheels
 
 

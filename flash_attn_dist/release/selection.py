@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from flash_attn_dist import RELEASE
 from flash_attn_dist.build.order import make_order
@@ -24,8 +25,13 @@ def release_url(template: str | None, environ: Mapping[str, str]) -> str | None:
     owner, _, repository = environ.get("GITHUB_REPOSITORY", "").partition("/")
     if repository:
         url = url.replace("{owner}", owner.lower()).replace("{repository}", repository)
-    if "{" in url:
+    if "{owner}" in url or "{repository}" in url:
         return None
+    if "://" not in url and not Path(url).is_absolute():
+        raise Problem(
+            "the release's URL is neither a URL nor an absolute path",
+            fix="begin it with https://, or give a folder's full path",
+        )
     address = parse_address(url)
     if isinstance(address, Url) and (address.login or address.query):
         raise Problem(

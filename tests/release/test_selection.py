@@ -21,6 +21,11 @@ def test_no_secret_is_stamped(url):
     assert "secret" not in str(raised.value)
 
 
+def test_a_url_without_its_scheme_is_not_taken_for_a_folder():
+    with pytest.raises(Problem, match="begin it with https://"):
+        release_url("example.org/flash-attn", {})
+
+
 def test_linux_builds_all_but_the_windows_wheels(matrix):
     names = {spec.name for spec in wheels_to_build(matrix, [], Machine())}
     assert names == {spec.name for spec in matrix.wheels if "windows" not in spec.name}
