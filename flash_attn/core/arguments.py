@@ -1,6 +1,7 @@
 """Translations of arguments that several interfaces share."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from operator import index
 
 import torch
@@ -43,7 +44,7 @@ def cache_lengths(
     cache_seqlens: int | Tensor | None, q: Tensor, cu_seqlens_q: Tensor | None = None
 ) -> Tensor | None:
     """One length for each sequence, also where the caller gave one for all."""
-    if not isinstance(cache_seqlens, (int, torch.SymInt, Tensor)):
+    if not isinstance(cache_seqlens, (int, torch.SymInt, Tensor, Integral)):
         return cache_seqlens
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
     if isinstance(cache_seqlens, Tensor):

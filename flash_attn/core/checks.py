@@ -30,6 +30,7 @@ def check(request: Request) -> Sizes:
         )
     _check_range("dropout_p", request.dropout, 0, 1, "at least 0 and below 1")
     _check_range("softcap", request.softcap, 0, math.inf, "positive, or 0 for none")
+    _check_range("num_splits", request.splits, -1, 2**31, "positive, or 0 to have it chosen")
     if request.scale is not None:
         _check_range("softmax_scale", request.scale, -sys.float_info.max, math.inf, "finite")
     sizes = _measure(request)
@@ -79,7 +80,6 @@ def _measure(request: Request) -> Sizes:
         is_cache_with_spare_rows = request.seqused_k is not None and k_batches > batch
         if not is_cache_with_spare_rows:
             _refuse_shapes(request, f"k and v must have one row for each of the {batch} sequences")
-    max_q, max_k, scale = request.max_seqlen_q, request.max_seqlen_k, request.scale
     return Sizes(
         batch,
         heads,
@@ -89,10 +89,15 @@ def _measure(request: Request) -> Sizes:
         q_rows,
         k_rows,
         k_batches,
-        max_q if max_q > 0 else q_rows,
-        max_k if max_k > 0 else k_room,
-        head_dim**-0.5 if scale is None else scale,
+        _longest(request.max_seqlen_q, q_rows),
+        _longest(request.max_seqlen_k, k_room),
+        head_dim**-0.5 if request.scale is None else request.scale,
     )
+
+
+def _longest(hint: int, room: int) -> int:
+    # A traced hint may come from .item(), and then the compiler cannot branch on it.
+    return hint if isinstance(hint, torch.SymInt) or hint > 0 else room
 
 
 def _refuse_axes(request: Request) -> NoReturn:

@@ -78,12 +78,19 @@ def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor]:
     return execute.new_out(request, sizes), execute.new_lse(request, sizes)
 
 
-def _backward(*fields: Any) -> Tensor:
-    return execute.backward(Request(*fields[: len(FIELDS)]), Backprop(*fields[len(FIELDS) :]))
+def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+    request, given = Request(*arguments[: len(FIELDS)]), arguments[len(FIELDS) :]
+    gradients = _new_gradients(request)
+    return *gradients, execute.backward(request, Backprop(*given, *gradients))
 
 
-def _fake_backward(*fields: Any) -> Tensor:
-    return _fake_forward(*fields[: len(FIELDS)])[1]
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    request = Request(*arguments[: len(FIELDS)])
+    return *_new_gradients(request), execute.new_lse(request, check(request))
+
+
+def _new_gradients(request: Request) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (request.q, request.k, request.v)]
 
 
 forward = define("forward", f"({schema_of(Request)}) -> (Tensor, Tensor)", _forward, _fake_forward)
@@ -93,9 +100,12 @@ append_and_forward = define(
     _forward,
     _fake_forward,
 )
+# It returns the gradients rather than filling them: Inductor 2.4 would merge three empty buffers
+# of one shape into one. The compiler removes the copies below.
 _backward_operator = define(
     "backward",
-    f"({schema_of(Request)}, {schema_of(Backprop, mutates=('dq', 'dk', 'dv'))}) -> Tensor",
+    f"({schema_of(Request)}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _fake_backward,
 )
@@ -103,8 +113,9 @@ _backward_operator = define(
 
 def backward(request: Request, backprop: Backprop) -> Tensor:
     """`execute.backward` through the dispatcher."""
-    b = backprop
-    delta: Tensor = _backward_operator(
-        *flatten(request), b.out, b.lse, b.dout, b.dlse, b.dq, b.dk, b.dv
-    )
-    return delta
+    given = backprop.out, backprop.lse, backprop.dout, backprop.dlse
+    results: tuple[Tensor, ...] = _backward_operator(*flatten(request), *given)
+    backprop.dq.copy_(results[0])
+    backprop.dk.copy_(results[1])
+    backprop.dv.copy_(results[2])
+    return results[3]

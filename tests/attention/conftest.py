@@ -63,12 +63,6 @@ def on_gpu(request):
     yield from serve_with(request.param)
 
 
-@pytest.fixture(params=["reference", *GPU_FAMILIES[: len(NATIVE)]])
-def on_full(request):
-    """The families that have all of FlashAttention-3's features but FP8."""
-    yield from serve_with(request.param)
-
-
 @pytest.fixture(params=["reference", GPU_FAMILIES[0]])
 def on_fp8(request):
     """The families that have FP8."""

@@ -3,6 +3,7 @@
 import flash_attn_interface as fa3
 import pytest
 import torch
+import torch._inductor.config
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import flash_attn
@@ -57,6 +58,7 @@ def test_training_compiles_once_for_all_lengths(on_device):
         assert_same_gradients(fast, model, *model_inputs(on_device, 7, 77))
 
 
+@torch._inductor.config.patch(fx_graph_cache=False)  # its key misses changes to the gradient rule
 def test_inductor_trains_and_updates_a_cache(on_device):
     def step(qkv, store, used):
         new = qkv.detach()[:, :1, 0]
@@ -80,6 +82,16 @@ def test_cache_call_with_a_growing_int_length(on_device):
         out = fast(new, k_cache, v_cache, new, new, cache_seqlens=length)
         assert torch.equal(v_cache[:, length], new[:, 0])
         assert_close(out, flash_attn_with_kvcache(new, k_cache, v_cache, cache_seqlens=length + 1))
+
+
+def test_longest_length_from_item(on_device):
+    def layer(q, cu):
+        longest = cu.diff().max().item()
+        return flash_attn_varlen_func(q, q, q, cu, cu, longest, longest)
+
+    q = on_device.randn(40, 2, 64).requires_grad_()
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_same_gradients(compiled(layer), layer, q, on_device.ints([0, 9, 40]))
 
 
 def test_dropout_autocast_and_rotary(on_device):
@@ -130,7 +142,7 @@ def test_opcheck(on_device):
 
     options = 0.0, 0.1, True, -1, -1, 0.0, None
     out, lse, _, _ = interface._flash_attn_forward(q, k, v, *options, False)
-    backprop = out, lse, torch.randn_like(out), None, dq, dk, dv
+    backprop = out, lse, torch.randn_like(out), None
     request = Request(q, k, v, 0.1, window_right=0, deterministic=True)
     torch.library.opcheck(ops.backward.default, (*operators.flatten(request), *backprop))
     torch.library.opcheck(interface._wrapped_flash_attn_forward, (q, k, v, *options, False))

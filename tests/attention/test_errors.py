@@ -62,6 +62,7 @@ CASES = {
     r"block_table.*must have shape \(2, pages_per_sequence\)": cache(block_table=CU),
     r"block_table.*must be a tensor": cache(block_table=[[0], [1]]),
     r"cache_seqlens.*must have shape \(2\)": cache(cache_seqlens=CU),
+    r"num_splits must be.*not None": cache(num_splits=None),
     r"pass cache_seqlens": cache(k=X, v=X),
     r"the new v must be a tensor": cache(k=X, cache_seqlens=0),
     r"as the cache is": cache(k=X.half(), v=X.half(), cache_seqlens=0),

@@ -31,15 +31,15 @@ def compare(q, k, v, **options):
 @pytest.mark.sanitize
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(("dim", "value_dim"), VALUE_SIZES)
-def test_value_size(on_full, dim, value_dim, causal):
+def test_value_size(on, dim, value_dim, causal):
     shapes = (300, 4, dim), (210, 2, dim), (210, 2, value_dim)
-    compare(*(on_full.randn(2, *shape) for shape in shapes), causal=causal)
+    compare(*(on.randn(2, *shape) for shape in shapes), causal=causal)
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), VALUE_SIZES)
-def test_value_size_in_decode(on_full, dim, value_dim):
-    cache, q = Cache(on_full, [600, 3], dim, 16, value_dim=value_dim), on_full.randn(2, 1, 8, dim)
-    k, v = on_full.randn(2, 1, 2, dim), on_full.randn(2, 1, 2, value_dim)
+def test_value_size_in_decode(on, dim, value_dim):
+    cache, q = Cache(on, [600, 3], dim, 16, value_dim=value_dim), on.randn(2, 1, 8, dim)
+    k, v = on.randn(2, 1, 2, dim), on.randn(2, 1, 2, value_dim)
     out = fa3.flash_attn_with_kvcache(
         q, cache.k, cache.v, k, v, **cache.arguments, page_table=cache.pages(1)
     )
@@ -51,24 +51,24 @@ def test_value_size_in_decode(on_full, dim, value_dim):
 @pytest.mark.parametrize(
     ("chunk", "mask"), [(100, {}), (256, {"causal": True}), (7, {"window_size": (3, 90)})]
 )
-def test_chunk(on_full, lengths, chunk, mask):
-    q, (k, v) = on_full.randn(1, lengths[0], 4, 64), on_full.randn(2, 1, lengths[1], 2, 64)
+def test_chunk(on, lengths, chunk, mask):
+    q, (k, v) = on.randn(1, lengths[0], 4, 64), on.randn(2, 1, lengths[1], 2, 64)
     compare(q, k, v, attention_chunk=chunk, **mask)
 
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("packed", [True, False], ids=["packed", "padded"])
-def test_used_lengths(on_full, packed):
+def test_used_lengths(on, packed):
     used_q, used_k, slots = [130, 0, 7], [20, 50, 150], [150] * 3
-    q, k, v = on_full.randn(3, 450, 2, 64)
+    q, k, v = on.randn(3, 450, 2, 64)
     for tensor, used in ((q, used_q), (k, used_k), (v, used_k)):
         for b, length in enumerate(used):
             tensor[150 * b + length : 150 * (b + 1)] = math.nan
-    cu = on_full.ints(offsets(slots)) if packed else None
+    cu = on.ints(offsets(slots)) if packed else None
 
     def call(**qkv):
         qkv = [tensor if packed else tensor.unflatten(0, (3, 150)) for tensor in qkv.values()]
-        lengths = cu, cu, 150, 150, on_full.ints(used_q), on_full.ints(used_k)
+        lengths = cu, cu, 150, 150, on.ints(used_q), on.ints(used_k)
         out, lse = fa3.flash_attn_varlen_func(*qkv, *lengths, causal=True, return_attn_probs=True)
         return (out, lse) if packed else (out.flatten(0, 1), lse.transpose(0, 1).flatten(1))
 
@@ -79,8 +79,8 @@ def test_used_lengths(on_full, packed):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("page", "splits", "chunk"), [(0, 0, 0), (1, 3, 0), (256, 1, 128)])
-def test_ragged_queries_and_new_rows(on_full, page, splits, chunk):
-    on, lengths, positions = on_full, [1, 140, 0, 3], [5, 0, 9, 70]
+def test_ragged_queries_and_new_rows(on, page, splits, chunk):
+    lengths, positions = [1, 140, 0, 3], [5, 0, 9, 70]
     cache, cu = Cache(on, [900, 30, 8, 0], 128, page), on.ints(offsets(lengths))
     q, (k, v), angles = on.randn(144, 8, 128), on.randn(2, 144, 2, 128), on.randn(200, 32)
     tables, options = (angles.cos(), angles.sin()), {"causal": True, "attention_chunk": chunk}

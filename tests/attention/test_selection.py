@@ -75,7 +75,7 @@ def test_old_gpus_get_one_warning(machine, facts, dtype, wanted):
         ({}, torch.float32, "not float32.*FLASH_ATTN_BACKEND=reference"),
         ({"FLASH_ATTN_BACKEND": "hoper"}, torch.float16, "hoper.*hopper"),
         ({"FLASH_ATTN_BACKEND": "hopper", "hip": "6.4"}, torch.float16, "NVIDIA.*unset"),
-        ({"hip": "6.4", "triton": None}, torch.float16, "cannot be loaded.*reinstall torch"),
+        ({"hip": "6.4", "triton": None}, torch.float16, "cannot be loaded.*install torch 2.7"),
     ],
 )
 def test_no_silent_fallback(machine, facts, dtype, message):

@@ -6,12 +6,11 @@ from struct import Struct, calcsize
 import torch
 from torch import Tensor
 
+from flash_attn.backends.layout import ALIGNMENT, ROTARY_DTYPES, LayoutError, describe, stride_mask
 from flash_attn.core.request import Backprop, Request, Sizes
 
 VERSION = 1
-ALIGNMENT = 16  # bytes
 ELEMENTS = {torch.float16: 0, torch.bfloat16: 1, torch.float8_e4m3fn: 2}
-ROTARY_DTYPES = (torch.float16, torch.bfloat16)
 FAMILIES = {"auto": 0, "hopper": 1, "portable": 2, "portable-99k": 3}
 OK, NEEDS_WORKSPACE, INVALID, NOT_BUILT, NO_CODE, CUDA_ERROR = range(6)
 
@@ -34,33 +33,6 @@ class Plan(ctypes.Structure):
         ("family", ctypes.c_char_p),
         ("kernel", ctypes.c_char_p),
     )
-
-
-class LayoutError(Exception):
-    """A tensor's address, strides or head size break the rules of fa_tensor."""
-
-
-def describe(tensor: Tensor, mask: int) -> tuple[int, int, int, int]:
-    """fa_tensor. `mask` is the number of elements in 16 bytes, less one."""
-    strides, address = tensor.stride(), tensor.data_ptr()
-    batch, row, head, last = strides if len(strides) == 4 else (0, *strides)
-    if last != 1 or address % ALIGNMENT or (batch | row | head) & mask:
-        raise LayoutError
-    return address, batch, row, head
-
-
-def fits(tensor: Tensor, mask: int) -> bool:
-    """Whether the tensor can be described."""
-    try:
-        describe(tensor, mask)
-    except LayoutError:
-        return False
-    return True
-
-
-def stride_mask(tensor: Tensor) -> int:
-    """The `mask` with which to describe this tensor."""
-    return ALIGNMENT // tensor.element_size() - 1
 
 
 def _address(tensor: Tensor | None) -> int:

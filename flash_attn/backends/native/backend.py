@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from flash_attn.backends import record
+from flash_attn.backends.layout import LayoutError
 from flash_attn.backends.native import abi, loader
-from flash_attn.backends.native.staging import Staging
+from flash_attn.backends.staging import Staging
 from flash_attn.core.repeats import Launch
 from flash_attn.core.request import Backprop, Request, Sizes
 from flash_attn_dist import remedies
@@ -32,7 +33,7 @@ class Native:
         """See `Backend`."""
         try:
             call, _held = abi.forward_call(request, sizes, self._family, out, lse)
-        except abi.LayoutError:
+        except LayoutError:
             staging = Staging(request, sizes)
             out = staging.output(out)
             call, _held = abi.forward_call(staging.request, staging.sizes, self._family, out, lse)
@@ -53,7 +54,7 @@ class Native:
     ) -> bool:
         try:
             self._forward.launch(template.fill(q, k, v, out, lse))
-        except abi.LayoutError:
+        except LayoutError:
             return False
         return True
 
@@ -61,7 +62,7 @@ class Native:
         """See `Backend`."""
         try:
             call = abi.backward_call(request, sizes, self._family, backprop, delta)
-        except abi.LayoutError:
+        except LayoutError:
             staging = Staging(request, sizes)
             backprop = staging.backprop(backprop)
             call = abi.backward_call(staging.request, staging.sizes, self._family, backprop, delta)

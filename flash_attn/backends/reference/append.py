@@ -5,7 +5,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from flash_attn.backends.reference.sequences import PagedSpan, Span, key_rooms, new_spans, spans
+from flash_attn.backends.reference.sequences import (
+    PagedSpan,
+    Span,
+    indexable,
+    key_rooms,
+    new_spans,
+    spans,
+)
 from flash_attn.core.request import Request, Sizes
 from flash_attn.core.rotation import rotate
 
@@ -24,8 +31,8 @@ def append(request: Request, sizes: Sizes) -> Request:
             rows = queries[index].of(q)[0]
             rows.copy_(_turned(request, rows, firsts[index], request.rotary_moves_queries))
         if request.k.numel():
-            _write(request.k, room, starts[index], k)
-            _write(request.v, room, starts[index], v)
+            _write(indexable(request.k), room, starts[index], indexable(k))
+            _write(indexable(request.v), room, starts[index], indexable(v))
     return replace(request, q=q)
 
 

@@ -1,6 +1,6 @@
 """Where each sequence lies in a request's tensors. Whatever the lengths hold, it is inside."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
@@ -8,6 +8,11 @@ import torch
 from torch import Tensor
 
 from flash_attn.core.request import Request, Sizes
+
+
+def indexable(tensor: Tensor) -> Tensor:
+    """A view that an index tensor may subscript, which FP8 does not allow in every torch."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class PagedSpan:
         """A (1, rows, ...) copy."""
         rows = self.rows.start + torch.arange(len(self.rows), device=tensor.device)
         pages = self.pages[rows // tensor.shape[1]].clamp(0, len(tensor) - 1)
-        return tensor[pages, rows % tensor.shape[1]][None]
+        return indexable(tensor)[pages, rows % tensor.shape[1]][None].view(tensor.dtype)
 
 
 @dataclass(frozen=True)
@@ -87,7 +92,7 @@ def new_spans(request: Request, sizes: Sizes) -> list[Span]:
     return spans(request.cu_seqlens_new, sizes.batch, request.k_new.shape[-3])
 
 
-def key_rooms(request: Request, sizes: Sizes) -> list[Span] | list[PagedSpan]:
+def key_rooms(request: Request, sizes: Sizes) -> Sequence[Span | PagedSpan]:
     """The rows of k and v that each sequence may use."""
     if request.page_table is not None:
         room = range(request.page_table.shape[1] * sizes.k_rows)

@@ -1,19 +1,19 @@
-"""Stand-ins for tensors that the library cannot address: misaligned, or with an odd head size."""
+"""Stand-ins for tensors that kernels cannot address: misaligned, or with an odd head size."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from flash_attn.backends.native import abi
+from flash_attn.backends import layout
 from flash_attn.core.request import Backprop, Request, Sizes
 
 
 class Staging:
-    """A call's tensors as the library accepts them. Only those that need it are copied."""
+    """A call's tensors as kernels accept them. Only those that need it are copied."""
 
     def __init__(self, request: Request, sizes: Sizes) -> None:
-        self._mask = abi.stride_mask(request.q)
+        self._mask = layout.stride_mask(request.q)
         self._written: list[tuple[Tensor, Tensor]] = []
         self.sizes = replace(
             sizes, head_dim=self._padded(sizes.head_dim), value_dim=self._padded(sizes.value_dim)
@@ -26,7 +26,7 @@ class Staging:
             self.request.k_new = self._input(request.k_new)
             self.request.v_new = self._input(request.v_new)
         cos, sin = request.rotary_cos, request.rotary_sin
-        if cos is not None and sin is not None and cos.dtype not in abi.ROTARY_DTYPES:
+        if cos is not None and sin is not None and cos.dtype not in layout.ROTARY_DTYPES:
             # Within [-1, 1], fp16 is the finer of the two.
             self.request.rotary_cos, self.request.rotary_sin = cos.half(), sin.half()
 
@@ -64,7 +64,7 @@ class Staging:
                 s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
             ]
             view = tensor.as_strided(tensor.shape, strides)
-            if abi.fits(view, self._mask):
+            if layout.fits(view, self._mask):
                 return view
         staged = tensor.new_empty((*lead, self._padded(dim)))
         staged[..., :dim] = tensor

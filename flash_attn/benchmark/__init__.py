@@ -1,0 +1,1 @@
+"""`python -m flash_attn.benchmark`: this package beside PyTorch's attention, on your GPU."""

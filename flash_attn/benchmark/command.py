@@ -1,0 +1,98 @@
+"""Measures flash-attn beside PyTorch's attention backends, on random bf16 inputs."""
+
+import argparse
+import importlib.util
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from flash_attn.benchmark.measure import measure
+from flash_attn.benchmark.results import Results, Row, summary, table_head, table_line
+from flash_attn.benchmark.training import measure_training
+from flash_attn.benchmark.workloads import UNITS, workloads
+from flash_attn_dist.errors import Problem
+
+_TOY_DIVISOR = 128
+_CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Exit status: 0 fine, 1 a problem, 2 wrong usage."""
+    parser = argparse.ArgumentParser("python -m flash_attn.benchmark", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=UNITS, default=UNITS, help="groups to run")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try it on any machine")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf")
+    parser.add_argument("--load", type=Path, metavar="FILE", help="show saved figures; run nothing")
+    try:
+        return _run(parser.parse_args(arguments))
+    except (Problem, OSError) as problem:
+        print(f"error: {problem}", file=sys.stderr)
+        return 1
+
+
+def _run(options: argparse.Namespace) -> int:
+    _check_outputs(options.json, options.chart)
+    if options.load:
+        saved = Results.load(options.load)
+        results = _show(saved.machine, (row for row in saved.rows if row.group in options.only))
+    else:
+        device = _device(options.toy)
+        results = _show(_describe(device), _measure_all(options.only, device, options.toy))
+    if options.json:
+        results.save(options.json)
+    if options.chart and results.rows:
+        from flash_attn.benchmark.chart import draw  # needs matplotlib, which is optional
+
+        draw(results, options.chart)
+    return 0
+
+
+def _check_outputs(json: Path | None, chart: Path | None) -> None:
+    """Before measuring, so that a minute's figures are not lost to a typo."""
+    for path in (json, chart):
+        if path and not path.parent.is_dir():
+            raise Problem(f"cannot write {path}", fix=f"create the folder {path.parent}")
+    if chart and chart.suffix.lower() not in _CHART_SUFFIXES:
+        raise Problem(f"cannot draw {chart}", fix=f"end its name in {', '.join(_CHART_SUFFIXES)}")
+    if chart and not importlib.util.find_spec("matplotlib"):
+        raise Problem("--chart needs matplotlib", fix="pip install matplotlib")
+
+
+def _device(toy: bool) -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    if not toy:
+        raise Problem("torch sees no GPU", fix="pass --toy to try it on the CPU, or --load FILE")
+    return torch.device("cpu")
+
+
+def _describe(device: torch.device) -> str:
+    if device.type != "cuda":
+        return f"CPU, torch {torch.__version__}"
+    versions = f"torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
+    return f"{torch.cuda.get_device_name(device)}, {versions}"
+
+
+def _measure_all(groups: Sequence[str], device: torch.device, toy: bool) -> Iterator[Row]:
+    torch.manual_seed(0)
+    for work in workloads():
+        if work.group in groups:
+            yield measure(work.shrunk(_TOY_DIVISOR) if toy else work, device)
+    if "training" in groups:
+        yield measure_training(device, _TOY_DIVISOR if toy else 1)
+
+
+def _show(machine: str, rows: Iterator[Row]) -> Results:
+    """Print each row as it arrives."""
+    results = Results(machine, [])
+    print(machine)
+    for row in rows:
+        if row.group not in results.groups():
+            print(f"\n{table_head(row)}")
+        print(table_line(row), flush=True)
+        results.rows.append(row)
+    print("", *summary(results), sep="\n")
+    return results

@@ -1,0 +1,102 @@
+"""Measured figures, as JSON and as lines of a table."""
+
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from flash_attn_dist.errors import Problem
+
+OURS, OURS_FP8 = "flash-attn", "flash-attn FP8"
+CUDNN, FLASH, SDPA = "PyTorch cuDNN", "PyTorch flash", "PyTorch sdpa"
+COLUMNS = (OURS_FP8, OURS, CUDNN, FLASH, SDPA)
+_FORMAT = 1
+
+
+@dataclass
+class Row:
+    """One case. A contender that could not run it has an error in place of a figure."""
+
+    group: str
+    case: str
+    unit: str
+    figures: dict[str, float] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
+
+    def speedup(self) -> float | None:
+        """Our speed over the fastest of PyTorch's; for FP8, over our own bf16."""
+        speeds = {n: 1 / x if self.group == "host" else x for n, x in self.figures.items()}
+        ours = speeds.pop(OURS_FP8 if self.group == "fp8" else OURS, None)
+        rival = speeds.get(OURS) if self.group == "fp8" else max(speeds.values(), default=None)
+        return ours / rival if ours and rival else None
+
+
+@dataclass
+class Results:
+    """One run."""
+
+    machine: str
+    rows: list[Row]
+
+    def groups(self) -> dict[str, list[Row]]:
+        """The rows of each group, in their order."""
+        names = dict.fromkeys(row.group for row in self.rows)
+        return {name: [row for row in self.rows if row.group == name] for name in names}
+
+    def save(self, path: Path) -> None:
+        """Write JSON."""
+        path.write_text(json.dumps({"format": _FORMAT, **asdict(self)}, indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "Results":
+        """Read what `save` wrote."""
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format"] != _FORMAT or not data["rows"]:
+                raise ValueError(f"it has format {data['format']} and {len(data['rows'])} rows")
+            return cls(data["machine"], [Row(**row) for row in data["rows"]])
+        except (ValueError, LookupError, TypeError) as error:
+            raise Problem(
+                f"{path} does not hold this benchmark's results ({error!r})",
+                fix="name a file that --json wrote",
+            ) from None
+
+
+def table_head(row: Row) -> str:
+    """The line above the group that starts with this row."""
+    return _line(f"{row.group}, {row.unit}", "speedup", _columns(row))
+
+
+def table_line(row: Row) -> str:
+    """A row as text, followed by its errors."""
+    speedup, cells = row.speedup(), [_number(row.figures.get(name)) for name in _columns(row)]
+    line = _line(f"  {row.case}", "" if speedup is None else f"{speedup:.2f}x", cells)
+    return "\n".join(
+        [line, *(f"    {name} did not run: {why}" for name, why in row.errors.items())]
+    )
+
+
+def _columns(row: Row) -> Sequence[str]:
+    return {"fp8": (OURS_FP8, OURS, CUDNN, FLASH), "training": (OURS, SDPA)}.get(
+        row.group, (OURS, CUDNN, FLASH)
+    )
+
+
+def _number(figure: float | None) -> str:
+    if figure is None:
+        return "-"
+    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
+
+
+def _line(label: str, speedup: str, cells: Sequence[str]) -> str:
+    return f"{label:52}{speedup:>7}" + "".join(f"{cell:>15}" for cell in cells)
+
+
+def summary(results: Results) -> Iterator[str]:
+    """The geometric mean and the worst of each group's speedups."""
+    for group, rows in results.groups().items():
+        if ratios := [ratio for row in rows if (ratio := row.speedup())]:
+            rival = "our bf16" if group == "fp8" else "PyTorch's fastest"
+            mean = statistics.geometric_mean(ratios)
+            yield f"{group:9}{mean:5.2f}x {rival} (worst {min(ratios):.2f}x of {len(ratios)})"

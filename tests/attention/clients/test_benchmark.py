@@ -1,0 +1,63 @@
+"""The benchmark's arithmetic and its command. Nothing here asserts a speed."""
+
+import json
+
+import pytest
+
+from flash_attn.benchmark.command import main
+from flash_attn.benchmark.contenders import contenders, make_inputs
+from flash_attn.benchmark.results import OURS, OURS_FP8, Results, Row
+from flash_attn.benchmark.workloads import Workload, workloads
+from tests.attention.definition import assert_close, visible
+
+
+@pytest.mark.parametrize(("queries", "window"), [(None, None), (None, 3), (4, 5), (12, None)])
+def test_only_visible_pairs_count(queries, window):
+    work = Workload("models", (9,), heads=1, dim=1, queries=queries, window=window)
+    pairs = visible(queries or 9, 9, "cpu", True, (window or -1, -1)).sum().item()
+    assert work.figure(1e-12) == pytest.approx(4 * pairs)
+
+
+def test_speedups():
+    figures = {OURS: 6.0, "PyTorch cuDNN": 8.0, "PyTorch flash": 3.0}
+    assert Row("forward", "", "", figures).speedup() == 0.75
+    assert Row("host", "", "", figures).speedup() == 0.5
+    assert Row("fp8", "", "", figures | {OURS_FP8: 9.0}).speedup() == 1.5
+    assert Row("decode", "", "", {OURS: 1.0}).speedup() is None
+
+
+def test_contenders_compute_the_same_thing(on_device):
+    for work in workloads():
+        if work.group in ("models", "off-grid", "decode") and not (work.backward or work.page):
+            work = work.shrunk(128)
+            ours, *others = contenders(work, make_inputs(work, on_device.device))
+            for other in others:
+                heads_first = not (work.ragged or work.window)
+                wanted = other.call().transpose(1, 2) if heads_first else other.call()
+                assert_close(ours.call(), wanted)
+
+
+def test_table_json_and_chart(transformers, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    saved, chart = tmp_path / "run.json", tmp_path / "chart.svg"
+    assert main(["--toy", "--only", "decode", "training", "--json", str(saved)]) == 0
+    table, groups = capsys.readouterr().out, Results.load(saved).groups()
+    assert list(groups) == ["decode", "training"]
+    assert all(OURS in row.figures for rows in groups.values() for row in rows)
+    assert main(["--load", str(saved), "--chart", str(chart)]) == 0
+    assert capsys.readouterr().out == table and "decode: GB/s" in chart.read_text()
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        ("<html>", [], "does not hold this benchmark's results"),
+        (json.dumps({"format": 2, "rows": []}), [], "format 2"),
+        ("", ["--chart", "chart.txt"], "end its name in .png"),
+        ("", ["--json", "no/such/folder/x.json"], "create the folder"),
+    ],
+)
+def test_bad_input(tmp_path, capsys, content, arguments, message):
+    (tmp_path / "run.json").write_text(content)
+    assert main(["--load", str(tmp_path / "run.json"), *arguments]) == 1
+    assert message in capsys.readouterr().err
