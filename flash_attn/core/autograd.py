@@ -1,6 +1,7 @@
 """The one gradient rule, attached both to an eager function and to the forward operator."""
 
 import copy
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from flash_attn.core.packing import Packing, separate
 from flash_attn.core.request import FIELDS, OPTION_FIELDS, TENSOR_FIELDS, Backprop, Request
 from flash_attn.core.tracing import is_traced
 
+_tensors_of, _options_of = attrgetter(*TENSOR_FIELDS), attrgetter(*OPTION_FIELDS)
+_in_field_order = itemgetter(*map((TENSOR_FIELDS + OPTION_FIELDS).index, FIELDS))
+
 
 def backward(request: Request, backprop: Backprop) -> Tensor:
     """Fill dq, dk and dv and return delta, in a way that a tracer sees if there is one."""
@@ -21,9 +25,8 @@ def backward(request: Request, backprop: Backprop) -> Tensor:
 
 def _save(ctx: Any, request: Request, packing: Packing, out: Tensor, lse: Tensor) -> None:
     # Checkpointing and offloading see only what is saved this way, so ctx keeps no other tensor.
-    ctx.names = [name for name in TENSOR_FIELDS if getattr(request, name) is not None]
-    ctx.save_for_backward(out, lse, *[getattr(request, name) for name in ctx.names])
-    ctx.options = {name: getattr(request, name) for name in OPTION_FIELDS}
+    ctx.save_for_backward(out, lse, *_tensors_of(request))
+    ctx.options = _options_of(request)
     ctx.shapes, ctx.unpack = [source.shape for source in packing.sources], packing.unpack
     ctx.set_materialize_grads(False)
 
@@ -33,7 +36,7 @@ def _gradients(
 ) -> tuple[Tensor | None, list[Tensor]]:
     """The gradients of the sinks and of the packing's sources."""
     out, lse, *tensors = ctx.saved_tensors
-    request = Request(**dict(zip(ctx.names, tensors, strict=True)), **ctx.options)
+    request = Request(*_in_field_order((*tensors, *ctx.options)))
     sinks = request.sinks
     gradients = [request.q.new_empty(shape) for shape in ctx.shapes]
     dout = torch.zeros_like(out) if dout is None else dout

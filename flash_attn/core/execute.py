@@ -68,7 +68,7 @@ def new_lse(request: Request, sizes: Sizes) -> Tensor:
 
 def _backend(request: Request, sizes: Sizes) -> Backend:
     backend = select(request.q.device, request.q.dtype)
-    if sizes.batch and sizes.heads and sizes.q_rows and sizes.k_rows and sizes.k_batches:
+    if all((sizes.batch, sizes.heads, sizes.q_rows, sizes.k_rows, sizes.k_batches, sizes.max_k)):
         return backend
     return reference  # nothing to multiply, so the kernels need not handle empty tensors
 

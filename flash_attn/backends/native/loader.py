@@ -19,6 +19,7 @@ def gpu_of(device: torch.device) -> Gpu:
     return Gpu(properties.name, 10 * properties.major + properties.minor)
 
 
+@cache
 def library_for(device: torch.device) -> ctypes.CDLL:
     """The loaded library for a CUDA device."""
     return load(find_library(gpu_of(device), loaded_driver()).path)
