@@ -26,8 +26,8 @@ def floats(array: Tensor | None) -> Tensor:
 
 
 def view(tensor: Tensor) -> View:
-    entry_stride = (0,) * (4 - tensor.dim())
-    return View(tensor, *entry_stride, *tensor.stride()[:-1], tensor.shape[-1])
+    entry, row, head, _ = (0, *tensor.stride())[-4:]
+    return View(tensor, entry, row, head, tensor.shape[-1])
 
 
 def layout_of(request: Request, sizes: Sizes) -> Layout:

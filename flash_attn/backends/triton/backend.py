@@ -5,7 +5,7 @@ from torch import Tensor
 from triton.runtime import JITFunction
 
 from flash_attn.backends import record
-from flash_attn.backends.native.staging import Staging
+from flash_attn.backends.staging import Staging
 from flash_attn.backends.triton import plan
 from flash_attn.backends.triton.arguments import MAX_ROWS
 from flash_attn.backends.triton.gpu import INTERPRETER, Gpu, gpu_of

@@ -9,13 +9,12 @@ from triton.runtime import driver
 
 
 class Gpu(NamedTuple):
-    target: GPUTarget | None  # None is Triton's interpreter
+    target: GPUTarget
     shared_memory: int  # bytes that one program may use
-    wave_size: int
     processors: int
 
 
-INTERPRETER = Gpu(target=None, shared_memory=64 * 1024, wave_size=32, processors=4)
+INTERPRETER = Gpu(GPUTarget("interpreter", 0, 32), shared_memory=64 * 1024, processors=4)
 
 
 @cache
@@ -23,4 +22,4 @@ def gpu_of(device: torch.device) -> Gpu:
     with torch.cuda.device(device):
         target = driver.active.get_current_target()
     facts = driver.active.utils.get_device_properties(device.index)
-    return Gpu(target, facts["max_shared_mem"], target.warp_size, facts["multiprocessor_count"])
+    return Gpu(target, facts["max_shared_mem"], facts["multiprocessor_count"])

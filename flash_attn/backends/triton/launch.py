@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
-from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from flash_attn.backends.triton.gpu import Gpu
+from flash_attn.backends.triton.gpu import INTERPRETER, Gpu
 from flash_attn.backends.triton.kernels.memory import View
+from flash_attn_dist.errors import Problem
 
 _POINTER_TYPES = {
     torch.float16: "*fp16",
@@ -37,8 +37,21 @@ class Variant(NamedTuple):
     warps: int
     stages: int
 
-    def compile(self, target: GPUTarget) -> CompiledKernel:
-        """This needs no GPU."""
+    def compile(self, gpu: Gpu) -> CompiledKernel:
+        """Compile, with fewer stages if they overflow shared memory. The GPU need not be here."""
+        source = self.source()
+        for stages in range(self.stages, 0, -1):
+            options = {"num_warps": self.warps, "num_stages": stages, "enable_fp_fusion": True}
+            compiled = triton.compile(source, gpu.target, options)
+            if compiled.metadata.shared <= gpu.shared_memory:
+                return compiled
+        raise Problem(
+            f"the triton backend's {compiled.name} kernel needs {compiled.metadata.shared} bytes "
+            f"of shared memory, but {gpu.target.arch} has {gpu.shared_memory}",
+            fix="set FLASH_ATTN_BACKEND=reference",
+        )
+
+    def source(self) -> ASTSource:
         constants: dict[_Path, int | None] = {
             (index,): value for index, value in enumerate(self.constants, len(self.types))
         }
@@ -50,8 +63,7 @@ class Variant(NamedTuple):
                 hints[path] = [["tt.divisibility", 16 if kind.startswith("*") else 8]]
         types = (*self.types, *["constexpr"] * len(self.constants))
         signature = dict(zip(self.kernel.arg_names, types, strict=True))
-        options = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
-        return triton.compile(ASTSource(self.kernel, signature, constants, hints), target, options)
+        return ASTSource(self.kernel, signature, constants, hints)
 
 
 class Launch(NamedTuple):
@@ -69,18 +81,18 @@ class Launch(NamedTuple):
         return Variant(self.kernel, types, self.constants, self.warps, self.stages)
 
     def run(self, gpu: Gpu, device: torch.device) -> None:
-        if gpu.target is None:
+        if gpu is INTERPRETER:
             self.kernel[self.grid](*self.arguments, *self.constants)
             return
         with torch.cuda.device(device):
-            compiled = _compiled(self.variant(), gpu.target, device)
+            compiled = _compiled(self.variant(), gpu, device)
             compiled[self.grid](*self.arguments, *self.constants)
 
 
 @cache
-def _compiled(variant: Variant, target: GPUTarget, _device: torch.device) -> CompiledKernel:
+def _compiled(variant: Variant, gpu: Gpu, _device: torch.device) -> CompiledKernel:
     """One for each device, since it stays loaded on the one where it first runs."""
-    return variant.compile(target)
+    return variant.compile(gpu)
 
 
 def _type_of(value: Any) -> Any:

@@ -60,7 +60,8 @@ def backward_launches(
     layout, scoring = arguments.layout_of(request, sizes), arguments.scoring_of(request, sizes)
     widths = _widths(sizes)
     tiles = tiles_for(gpu, max(widths))
-    saved = Saved(*map(view, (request.q, request.k, request.v, backprop.dout)), backprop.lse, delta)
+    q, k, v, dout = map(view, (request.q, request.k, request.v, backprop.dout))
+    saved = Saved(q, k, v, dout, backprop.lse, delta)
 
     count = programs(layout.queries, sizes.batch, sizes.kv_heads, layout.group, tiles.queries.owned)
     values = saved, view(backprop.out), floats(backprop.dlse), view(backprop.dq), layout, scoring

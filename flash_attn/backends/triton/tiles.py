@@ -38,12 +38,12 @@ _99_KB = {
     ),
 }
 _64_KB = {
-    64: Tiles(Tile(64, 32, 4, 1), Tile(16, 64, 4, 1), Tile(64, 32, 4, 1), Tile(64, 16, 4, 1)),
+    64: Tiles(Tile(64, 16, 4, 1), Tile(16, 32, 4, 1), Tile(32, 16, 4, 1), Tile(32, 16, 4, 1)),
     128: Tiles(
-        Tile(64, 32, 4, 1), Tile(16, 32, 4, 1), Tile(64, 16, 4, 1), Tile(64, 16, 4, 1), True
+        Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), Tile(32, 16, 4, 1), Tile(32, 16, 4, 1), True
     ),
     256: Tiles(
-        Tile(32, 16, 4, 1), Tile(16, 32, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1), True
+        Tile(32, 16, 8, 1), Tile(16, 16, 8, 1), Tile(16, 16, 8, 1), Tile(16, 16, 8, 1), True
     ),
 }
 _WIDE_WAVES = {
@@ -59,7 +59,7 @@ def width_of(dim: int) -> int:
 
 
 def tiles_for(gpu: Gpu, width: int) -> Tiles:
-    if gpu.wave_size == 64:
+    if gpu.target.warp_size == 64:
         return _WIDE_WAVES[width]
     if gpu.shared_memory >= 227 * _KB:
         return _227_KB[width]

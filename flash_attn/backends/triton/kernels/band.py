@@ -65,11 +65,15 @@ def hide(tile: tl.tensor, band: Band, first: tl.tensor, filler: tl.constexpr) ->
     Most blocks lie wholly inside and skip the work. A branch costs less than a loop of their own,
     which would double the code and drain the pipeline of loads.
     """
-    if (first < band.every.begin) | (first + tile.shape[1] > band.every.end):
+    crosses_edge = (first < band.every.begin) | (first + tile.shape[1] > band.every.end)
+    masked = tile
+    if crosses_edge:
         columns = tl.arange(0, tile.shape[1])[None, :]
         begin, end = (band.each.begin - first)[:, None], (band.each.end - first)[:, None]
-        tile = tl.where((columns >= begin) & (columns < end), tile, filler)
-    return tile
+        masked = tl.where((columns >= begin) & (columns < end), tile, filler)
+    # Triton keeps a product in registers for the next one only if it sees that the two are chained,
+    # and it does not look through a branch. LLVM folds this choice away afterwards.
+    return tl.where(crosses_edge, masked, tile)
 
 
 @triton.jit
