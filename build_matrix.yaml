@@ -99,6 +99,9 @@ exclude:
   - os: [linux-aarch64, windows-x86_64]
     cuda: rocm
     reason: PyTorch builds for ROCm on Linux x86-64 only.
+  - torch: [2.4, 2.5, 2.6]
+    cuda: rocm
+    reason: The Triton kernels need Triton 3.3, which comes with torch 2.7.
   - os: linux-aarch64
     cuda: [11.8, 12.1]
     reason: PyTorch's CUDA builds for aarch64 begin with 12.4.
@@ -122,10 +125,6 @@ exclude:
     torch: 2.5
     python: 3.13
     reason: Torch 2.5 has Python 3.13 on Linux x86-64 only.
-  - torch: 2.5
-    cuda: rocm
-    python: 3.13
-    reason: Torch 2.5 has no ROCm build for Python 3.13.
   - os: windows-x86_64
     torch: 2.6
     python: 3.13t

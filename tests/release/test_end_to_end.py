@@ -57,7 +57,7 @@ def test_a_release_is_reproducible_and_installs_without_a_compiler(tmp_path):
         pins = [f"flash-attn=={VERSION}", "flash-attn-3==" + adapter.file.split("-")[1]]
         routes = {
             "index": [*pins, "--index-url", f"{host.url}/{wheel.index}"],
-            "sdist": [out / sdist.file, "--no-build-isolation"],
+            "sdist": [out / sdist.file],
         }
         for tool in ("pip", "uv"):
             for route, arguments in routes.items():
