@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from flash_attn.benchmark.measure import measure
-from flash_attn.benchmark.results import Results, Row, summary, table_head, table_line
+from flash_attn.benchmark.results import OURS, Results, Row, summary, table_head, table_line
 from flash_attn.benchmark.training import measure_training
 from flash_attn.benchmark.workloads import UNITS, workloads
 from flash_attn_dist.errors import Problem
@@ -47,6 +47,8 @@ def _run(options: argparse.Namespace) -> int:
         from flash_attn.benchmark.chart import draw  # needs matplotlib, which is optional
 
         draw(results, options.chart)
+    if not any(OURS in row.figures for row in results.rows):
+        raise Problem("flash-attn ran none of these cases", fix="see why with `flash-attn doctor`")
     return 0
 
 

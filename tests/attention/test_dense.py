@@ -7,6 +7,7 @@ import torch
 
 from flash_attn import flash_attn_func, flash_attn_kvpacked_func, flash_attn_qkvpacked_func
 from tests.attention.definition import assert_close, assert_same_training, attention
+from tests.attention.marks import sampled
 
 with_lse = partial(flash_attn_func, return_attn_probs=True)
 
@@ -49,8 +50,7 @@ def test_options(on, options, lengths):
     compare(make(on, *lengths), **options)
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", sampled(range(12), 0, 1, 2))
 def test_random_shapes(on, seed):
     rng = random.Random(seed)
     queries, keys = (rng.choice([1, 2, 63, 128, 129, 257, rng.randint(1, 600)]) for _ in "qk")

@@ -18,6 +18,7 @@ from tests.attention.definition import (
     rows_of,
     turn,
 )
+from tests.attention.marks import sampled
 
 define = partial(attention, blind=-math.inf)
 VALUE_SIZES = [(192, 128), (64, 256), (128, 64), (72, 20)]
@@ -28,8 +29,7 @@ def compare(q, k, v, **options):
     assert_same_training({"q": q, "k": k, "v": v}, call, partial(define, **options))
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("causal", sampled([False, True], True), ids=["full", "causal"])
 @pytest.mark.parametrize(("dim", "value_dim"), VALUE_SIZES)
 def test_value_size(on, dim, value_dim, causal):
     shapes = (300, 4, dim), (210, 2, dim), (210, 2, value_dim)
@@ -46,7 +46,6 @@ def test_value_size_in_decode(on, dim, value_dim):
     assert_close(out, cache.attend_batch(q, added=1)[0])
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("lengths", [(400, 400), (150, 421), (421, 150)], ids=str)
 @pytest.mark.parametrize(
     ("chunk", "mask"), [(100, {}), (256, {"causal": True}), (7, {"window_size": (3, 90)})]

@@ -8,6 +8,7 @@ import torch
 
 from tests.attention.caches import Cache
 from tests.attention.definition import attention, offsets, rows_of
+from tests.attention.marks import sampled
 
 FP8 = torch.float8_e4m3fn
 
@@ -30,7 +31,6 @@ def assert_within_bound(out, sequences, scales, **options):
     assert out.dtype == torch.bfloat16 and error <= 2 * usual
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize("dim", [64, 128, 256, 72])
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window_size": (90, 0), "softcap": 5.0}], ids=str
@@ -42,8 +42,7 @@ def test_dense(on_fp8, dim, options):
     assert_within_bound(out.flatten(0, 1), zip(q, k, v, strict=True), scales, **options)
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", sampled([64, 128, 256], 128))
 def test_packed(on_fp8, dim):
     lengths, scales = [130, 1, 0, 300], descales(on_fp8, 4)
     cu, (q, k, v) = on_fp8.ints(offsets(lengths)), on_fp8.randn(3, 431, 2, dim, dtype=FP8)

@@ -49,7 +49,7 @@ def test_what_libraries_detect():
 
 def test_import_is_light_and_brings_no_flash_attention_3():
     program = """
-import importlib.util, sys, flash_attn_2_cuda, flash_attn, torch
+import sys, flash_attn_2_cuda, flash_attn, torch
 assert not torch.cuda.is_initialized()
 assert not {"requests", "flash_attn.backends.triton", "flash_attn_3"} & set(sys.modules)
 """

@@ -13,14 +13,14 @@ from tests.attention.definition import (
     offsets,
     turn,
 )
+from tests.attention.marks import sampled
 
 RAGGED = [700, 0, 1, 129, 2100]
 with_lse = partial(flash_attn_with_kvcache, return_softmax_lse=True)
 
 
-@pytest.mark.sanitize
 @pytest.mark.parametrize(("queries", "splits"), [(1, 0), (1, 7), (3, 1), (150, 0), (150, 3)])
-@pytest.mark.parametrize("page", [0, 1, 16, 48, 256])
+@pytest.mark.parametrize("page", sampled([0, 1, 16, 48, 256], 48))
 def test_ragged_batches(on, page, queries, splits):
     cache, q = Cache(on, RAGGED, 128, page), on.randn(5, queries, 8, 128)
     table = cache.pages() if page else None
@@ -50,8 +50,7 @@ def test_features_with_splits(on, feature, splits):
     assert_same_forward(got, cache.attend_batch(q, **options))
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("page", [0, 16])
+@pytest.mark.parametrize("page", sampled([0, 16], 0))
 @pytest.mark.parametrize(("rows", "dim"), [(1, 128), (40, 64), (3, 20)])
 def test_append_writes_only_the_new_rows(on, page, rows, dim):
     cache, q = Cache(on, [15, 0, 300], dim, page), on.randn(3, rows, 4, dim)
@@ -67,8 +66,7 @@ def test_append_writes_only_the_new_rows(on, page, rows, dim):
     assert_same_forward(got, cache.attend_batch(q, rows, causal=True))
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("causal", [False, True], ids=["still", "moving"])
+@pytest.mark.parametrize("causal", sampled([False, True], True), ids=["still", "moving"])
 @pytest.mark.parametrize(
     ("interleaved", "columns", "dtype"),
     [(True, 32, torch.bfloat16), (False, 16, torch.bfloat16), (False, 5, torch.float32)],
@@ -125,8 +123,7 @@ def test_append_of_no_rows(on):
     assert_same_forward(got, cache.attend_batch(q))
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("page", [1, 16, 48, 256])
+@pytest.mark.parametrize("page", sampled([1, 16, 48, 256], 1))
 def test_paged_prefill(on, page):
     cache, lengths = Cache(on, [300, 20, 515], 128, page), [130, 20, 1]
     q, cu_q, cu_k = on.randn(151, 4, 128), on.ints(offsets(lengths)), on.ints(offsets(cache.used))

@@ -94,8 +94,9 @@ def test_graph_of_decode_follows_lengths_and_appends(on_gpu):
             q, cache.k, cache.v, k, v, cache_seqlens=used, block_table=cache.table
         )
     )
-    for cache.used in ([3000, 70], [5, 71]):
-        used.copy_(on_gpu.ints(cache.used))
+    for lengths in ([3000, 70], [5, 71]):
+        cache.used = lengths
+        used.copy_(on_gpu.ints(lengths))
         graph.replay()
         assert_close(out, cache.attend_batch(q, added=1)[0])
 

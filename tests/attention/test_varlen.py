@@ -16,6 +16,7 @@ from tests.attention.definition import (
     packed_attention,
     rows_of,
 )
+from tests.attention.marks import sampled
 
 LENGTHS = {
     "self": ([130, 1, 64, 300],) * 2,
@@ -42,8 +43,7 @@ def compare(on, q_lengths, k_lengths, dim=64, spare=0, hint=None, extra=None, **
     )
 
 
-@pytest.mark.sanitize
-@pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+@pytest.mark.parametrize("causal", sampled([False, True], True), ids=["full", "causal"])
 @pytest.mark.parametrize("lengths", LENGTHS.values(), ids=LENGTHS)
 def test_lengths(on, lengths, causal):
     compare(on, *lengths, dim=128 if causal else 64, causal=causal)

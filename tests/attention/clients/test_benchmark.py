@@ -10,6 +10,8 @@ from flash_attn.benchmark.results import OURS, OURS_FP8, Results, Row
 from flash_attn.benchmark.workloads import Workload, workloads
 from tests.attention.definition import assert_close, visible
 
+FAILED = {"group": "host", "case": "", "unit": "", "errors": {OURS: "no kernels"}}
+
 
 @pytest.mark.parametrize(("queries", "window"), [(None, None), (None, 3), (4, 5), (12, None)])
 def test_only_visible_pairs_count(queries, window):
@@ -53,6 +55,7 @@ def test_table_json_and_chart(transformers, tmp_path, capsys):
     [
         ("<html>", [], "does not hold this benchmark's results"),
         (json.dumps({"format": 2, "rows": []}), [], "format 2"),
+        (json.dumps({"format": 1, "machine": "", "rows": [FAILED]}), [], "ran none"),
         ("", ["--chart", "chart.txt"], "end its name in .png"),
         ("", ["--json", "no/such/folder/x.json"], "create the folder"),
     ],
