@@ -14,7 +14,7 @@ namespace fa::hopper {
 template <class V>
 struct BackwardQueries : V {
   using T = typename V::Element;
-  static constexpr QueriesTile kTile = queries_tile(V::kHeadDim);
+  static constexpr QueriesTile kTile = queries_tile(V::kHeadDim, V::kModified);
   static constexpr int kQueries = 128, kKeys = kTile.keys, kThreads = 384;
   static constexpr int kKStages = kTile.k_stages, kVStages = kTile.v_stages, kQStages = kTile.q_stages;
 
@@ -44,9 +44,9 @@ FA_DEVICE void load_for_queries(const BackwardParams& params, const TensorMaps& 
                                 typename C::Storage& shared, int own_warp) {
   using T = typename C::Element;
   const Problem& p = params.problem;
-  const auto stream = [&](const Job& job, auto& ring, auto& tiles, const TensorMap& map) {
+  const auto stream = [&](const Job& job, auto& ring, auto& tiles, Mapped from) {
     FA_ROLLED for (int block = 0; block < job.blocks.count; ++block) {
-      load<T>(ring, tiles, {map, p.keys.rows}, job.sequence.k, p.group.divide(job.head),
+      load<T>(ring, tiles, from, job.sequence.k, p.group.divide(job.head),
               job.blocks.begin + block * C::kKeys);
     }
   };
@@ -55,14 +55,14 @@ FA_DEVICE void load_for_queries(const BackwardParams& params, const TensorMaps& 
     lead_jobs(
         shared.queue, params.schedule,
         [&](int index) { return plan_query_job<C::kQueries, C::kKeys>(p, params.schedule, index, 1, 1); },
-        [&](const Job& job) { stream(job, ring, shared.k, maps.k); });
+        [&](const Job& job) { stream(job, ring, shared.k, {maps.k, p.k}); });
   } else if (own_warp == 1) {
     Writer ring(shared.v_gates);
-    follow_jobs(shared.queue, [&](const Job& job) { stream(job, ring, shared.v, maps.v); });
+    follow_jobs(shared.queue, [&](const Job& job) { stream(job, ring, shared.v, {maps.v, p.v}); });
   } else if (own_warp == 2) {
-    load_query_tiles<T>(p, params.schedule, maps.q, shared.queue, shared.q, shared.q_gates);
+    follow_jobs(shared.queue, query_loader<T>(params.schedule, {maps.q, p.q}, shared.q, shared.q_gates));
   } else {
-    load_query_tiles<T>(p, params.schedule, maps.dout, shared.queue, shared.dout, shared.dout_gates);
+    follow_jobs(shared.queue, query_loader<T>(params.schedule, {maps.out, params.dout}, shared.dout, shared.dout_gates));
   }
 }
 
@@ -80,9 +80,8 @@ FA_DEVICE void compute_queries(const BackwardParams& params, typename C::Storage
     QueryRow own[2];
     tile.own_rows(own, index);
     const RowStats stats(params, job.sequence, own);
-    const RowMask mask{{band.keys_of(own[0].position), band.keys_of(own[1].position)}};
+    const RowMask mask = query_mask(band, own);
     const auto lse = [&](int r, int) { return stats.lse[r]; };
-    const auto delta = [&](int r, int) { return stats.delta[r]; };
 
     Accumulator<C::kHeadDim> dq = {};
     int key = uniform(job.blocks.begin), left = uniform(job.blocks.count);
@@ -104,7 +103,8 @@ FA_DEVICE void compute_queries(const BackwardParams& params, typename C::Storage
         q.release();
         dout.release();
       }
-      to_score_gradients<C::kModified>(p, scores, grads, mask, key, lse, delta);
+      grads.each([&](float& x, int r, int) { x -= stats.delta[r]; });
+      to_score_gradients<C::kModified>(p, scores, grads, mask, key, lse);
       auto ds = to_operand<T>(grads);
       start_adding<T, C::kKeys>(dq, ds, columns(shared.k[k.stage()]));
       finish<0>(dq);
@@ -120,7 +120,7 @@ __global__ __launch_bounds__(C::kThreads, 1) void backward_queries(
     const __grid_constant__ BackwardParams params, const __grid_constant__ TensorMaps maps) {
   auto& shared = shared_storage<typename C::Storage>();
   if (threadIdx.x == 0) shared.initialise();
-  if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.dout);
+  if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.out);
   chain_kernels();
   specialise<2>([&](int own_warp) { load_for_queries<C>(params, maps, shared, own_warp); },
                 [&](int index) { compute_queries<C>(params, shared, index); });

@@ -34,20 +34,19 @@ struct BackwardWideKeys : V {
     follow_jobs(tiles.queue, [&](const Job& job) {
       const RowMask mask = key_mask(p, job, job.first);
       Accumulator<V::kValueDim> dv = {};
-      QueryWalk<kQueries> walk(p, job);
+      QueryWalk<kQueries> walk(params, job);
       if (!walk.done()) k.wait();
       for (; !walk.done(); walk.advance(), slot ^= 1) {
         const int stage = q.wait();
+        const ColumnStats lse(tiles.lse[stage]);
         Accumulator<kQueries> scores, slopes;
         start_product<T, V::kHeadDim>(scores, rows(tiles.k[0]), rows(tiles.q[stage]));
         finish<0>(scores);
         if (walk.last()) k.release();
         // With dP - delta taken as 1, "dS" is the factor that the other warpgroup needs.
-        const ByColumn lse{tiles.lse[stage]};
         slopes.fill(1);
-        if constexpr (!V::kModified) to_weights(p, scores, mask, walk.position(), lse);
-        to_score_gradients<V::kModified>(p, scores, slopes, mask, walk.position(), lse,
-                                         [](int, int) { return 0.f; });
+        if constexpr (!V::kModified) to_weights(p, scores, mask, walk.place().position, lse);
+        to_score_gradients<V::kModified>(p, scores, slopes, mask, walk.place().position, lse);
         auto weights = to_operand<T>(scores);
         start_adding<T, kQueries>(dv, weights, columns(tiles.dout[dout.wait()]));
         q.release();
@@ -60,12 +59,11 @@ struct BackwardWideKeys : V {
         finish<0>(dv);
         dout.release();
       }
-      write_rows<T>(params.dv, job.sequence.k, job.head, job.first + warp() % 4 * 16, 0, p.value_dim, dv, 1);
+      write_key_rows<T, KeyGradient::kDv>(params, job.sequence, job.head, job.first + warp() % 4 * 16, 0, dv);
     });
   }
 
   static FA_DEVICE void compute_dk(const BackwardParams& params, Storage& shared) {
-    const Problem& p = params.problem;
     auto& tiles = shared.tiles;
     Reader v(tiles.v_gates);
     Reader q(tiles.q_gates);
@@ -75,16 +73,16 @@ struct BackwardWideKeys : V {
     arrive(kHandedEmpty + 1);
     follow_jobs(tiles.queue, [&](const Job& job) {
       Accumulator<V::kHeadDim> dk = {};
-      QueryWalk<kQueries> walk(p, job);
+      QueryWalk<kQueries> walk(params, job);
       if (!walk.done()) v.wait();
       for (; !walk.done(); walk.advance(), slot ^= 1) {
         const int stage = dout.wait();
+        const ColumnStats minus_delta(tiles.minus_delta[stage]);
         Accumulator<kQueries> grads;
         start_product<T, V::kValueDim>(grads, rows(tiles.v[0]), rows(tiles.dout[stage]));
         finish<0>(grads);
         if (walk.last()) v.release();
-        const ByColumn delta{tiles.delta[stage]};
-        grads.each([&](float& x, int r, int c) { x -= delta(r, c); });
+        grads.each([&](float& x, int r, int c) { x += minus_delta(r, c); });
         pin(grads);
         dout.release();
         meet(kHandedFull + slot);
@@ -99,7 +97,7 @@ struct BackwardWideKeys : V {
         finish<0>(dk);
         q.release();
       }
-      write_rows<T>(params.dk, job.sequence.k, job.head, job.first + warp() % 4 * 16, 0, p.head_dim, dk, p.scale);
+      write_key_rows<T, KeyGradient::kDk>(params, job.sequence, job.head, job.first + warp() % 4 * 16, 0, dk);
     });
   }
 

@@ -21,7 +21,8 @@ class ForwardWarpgroup {
         jobs_(shared.queue.gates),
         q_(shared.q_gates[index]),
         k_(shared.k_gates),
-        v_(C::kFp8 ? shared.transposed_gates : shared.v_gates) {}
+        v_(C::kFp8 ? shared.transposed_gates : shared.v_gates),
+        staged_(shared.out_gates[index]) {}
 
   FA_DEVICE void run() {
     if (!take_job()) return;
@@ -32,7 +33,7 @@ class ForwardWarpgroup {
     pass_turn();
     set_up_rows();
     finish<0>(scores);
-    take_softmax(scores);
+    take_softmax<true>(scores);
     if (blocks_left_ > 0) k_.wait();
     weights_ = to_operand<T>(scores);
 
@@ -41,8 +42,9 @@ class ForwardWarpgroup {
       const int finished = job_;
       if (!take_job()) {
         start_values();
+        const RowEnds ends = end_rows(finished);
         finish<0>(out_);
-        return write(finished, softmax_);
+        return write(finished, ends);
       }
       step_into_job(finished);
     }
@@ -55,7 +57,7 @@ class ForwardWarpgroup {
     start_values();
     pass_turn();
     finish<1>(scores);
-    take_softmax(scores);
+    take_softmax<false>(scores);
     finish_values();
     weights_ = to_operand<T>(scores);
   }
@@ -65,13 +67,13 @@ class ForwardWarpgroup {
     start_scores<true>(scores);
     start_values();
     pass_turn();
-    const Softmax totals = softmax_;
+    const RowEnds ends = end_rows(finished);
     set_up_rows();
     finish<1>(scores);
-    take_softmax(scores);
+    take_softmax<true>(scores);
     finish_values();
     weights_ = to_operand<T>(scores);
-    write(finished, totals);
+    write(finished, ends);
     out_.fill(0);
   }
 
@@ -94,7 +96,7 @@ class ForwardWarpgroup {
     const Band band(params_.problem, job.sequence);
     QueryRow own[2];
     QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
-    mask_ = {{band.keys_of(own[0].position), band.keys_of(own[1].position)}};
+    mask_ = query_mask(band, own);
     softmax_ = {};
     descale_ = descale(params_.q_descale, job) * descale(params_.k_descale, job);
   }
@@ -120,7 +122,7 @@ class ForwardWarpgroup {
   }
 
   FA_DEVICE void start_values() {
-    if (C::kLazy) correction_.apply_if_needed(out_); else correction_.apply(out_);
+    correction_.apply(out_);
     if constexpr (C::kFp8) {
       start_adding<T, C::kKeys>(out_, weights_, rows(shared_.v_transposed[v_.wait()]));
     } else {
@@ -136,6 +138,7 @@ class ForwardWarpgroup {
     v_.release();
   }
 
+  template <bool NewJob>
   FA_DEVICE void take_softmax(Scores& scores) {
     const Problem& p = params_.problem;
     k_.release();
@@ -154,17 +157,39 @@ class ForwardWarpgroup {
     }
     mask_.apply(scores, key_);
     key_ += C::kKeys;
-    correction_ = softmax_.update<C::kFp8 ? 8 : 0>(scores, scale);
+    constexpr int kHeadroom = C::kFp8 ? 6 : 0, kCeiling = C::kFp8 ? 8 : 4;  // e4m3 ends at 448
+    if constexpr (NewJob) {
+      softmax_.update<kHeadroom>(scores, scale);
+      correction_.needed = false;
+    } else {
+      correction_ = softmax_.update_lazily<kHeadroom, kCeiling>(scores, scale);
+    }
     pin(scores);
   }
 
-  FA_DEVICE void write(int slot, const Softmax& totals) {
+  FA_DEVICE Part part_of(const Job& job) const { return {job.split, params_.partials.splits}; }
+
+  FA_DEVICE RowEnds end_rows(int slot) const {
     const Job& job = shared_.queue.jobs[slot];
     QueryRow own[2];
     QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
-    write_output<std::conditional_t<C::kFp8, bf16, T>>(
-        params_, job.sequence, {uniform(job.split), params_.partials.splits}, own, out_, totals,
-        descale(params_.v_descale, job));
+    return {params_, job.sequence, part_of(job), own, softmax_, descale(params_.v_descale, job)};
+  }
+
+  FA_DEVICE void write(int slot, const RowEnds& ends) {
+    const Job& job = shared_.queue.jobs[slot];
+    QueryRow own[2];
+    if constexpr (!C::kStagesOutput) {
+      QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
+      ends.write<typename C::Output>(params_, job.sequence.q, part_of(job), own, out_);
+    } else if (params_.partials.splits > 1) {
+      QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
+      ends.write_part(params_, job.sequence.q, part_of(job), own, out_);
+    } else {
+      ends.normaliser.apply(out_);
+      store_operand(shared_.out[index_][staged_.wait()], threadIdx.x / 32 % 4 * 16, to_operand<T>(out_));
+      staged_.publish();
+    }
     __syncwarp();
     jobs_.release(slot);
   }
@@ -175,6 +200,7 @@ class ForwardWarpgroup {
   Reader<JobQueue::kDepth> jobs_;
   Reader<C::kQStages> q_;
   Reader<C::kStages> k_, v_;
+  Writer<1> staged_;
 
   int job_, key_, blocks_left_;
   float descale_;
@@ -195,7 +221,7 @@ __global__ __launch_bounds__(C::kThreads, 1) void forward(const __grid_constant_
   // With a counter, the kernel before this one only zeroes it, and the leading warp waits for that.
   if (!params.schedule.counter) wait_for_previous_kernel();
   let_next_kernel_start();
-  specialise<C::kWarpgroups>([&](int own_warp) { load_forward<C>(params, maps, shared, own_warp); },
+  specialise<C::kWarpgroups, C::kFp8 && C::kHeadDim < 256 ? 40 : 24>([&](int own_warp) { load_forward<C>(params, maps, shared, own_warp); },
                              [&](int index) { ForwardWarpgroup<C>(params, shared, index).run(); });
 }
 

@@ -17,27 +17,39 @@ struct Forward : V {
   static constexpr int kWarpgroups = kTile.warpgroups, kThreads = 128 * (kWarpgroups + 1);
   static constexpr int kQueries = 64 * kWarpgroups, kKeys = kTile.keys;
   static constexpr int kStages = kTile.stages, kQStages = kTile.q_stages;
-  static constexpr bool kQInRegisters = kTile.q_in_registers, kTurns = kTile.turns, kLazy = kTile.lazy, kOverlap = kTile.overlap;
+  static constexpr bool kQInRegisters = kTile.q_in_registers, kTurns = kTile.turns, kOverlap = kTile.overlap;
 
-  struct Untransposed {};
-  struct Transposed {
+  static constexpr bool kStagesOutput = kTile.stages_output;
+  using Output = std::conditional_t<kFp8, bf16, T>;
+
+  struct Plain {};
+  struct WithOutput {
+    TileOf<T, 64, V::kValueDim> out[kWarpgroups][1];
+  };
+  struct WithTransposed {
     TileOf<T, V::kValueDim, kKeys> v_transposed[kStages];
   };
-  struct Storage : std::conditional_t<kFp8, Transposed, Untransposed> {
+  using Extra = std::conditional_t<kFp8, WithTransposed, std::conditional_t<kStagesOutput, WithOutput, Plain>>;
+
+  struct Storage : Extra {
     TileOf<T, 64, V::kHeadDim> q[kWarpgroups][kQStages];
     TileOf<T, kKeys, V::kHeadDim> k[kStages];
     TileOf<T, kKeys, V::kValueDim> v[kStages];
     Gates<kQStages> q_gates[kWarpgroups];
+    Gates<1> out_gates[kWarpgroups];
     Gates<kStages> k_gates, v_gates, transposed_gates;
     JobQueue queue;
 
     FA_DEVICE void initialise() {
       constexpr int kWarps = 4 * kWarpgroups;
-      FA_UNROLL for (auto& gates : q_gates) gates.initialise(4);
+      FA_UNROLL for (int i = 0; i < kWarpgroups; ++i) {
+        q_gates[i].initialise(4);
+        out_gates[i].initialise(1, 4);
+      }
       k_gates.initialise(kWarps);
-      v_gates.initialise(kFp8 ? 1 : kWarps);
-      if (kFp8) transposed_gates.initialise(kWarps);
-      queue.gates.initialise(kWarps + (kFp8 ? 3 : 2));
+      v_gates.initialise(kFp8 ? 2 : kWarps);
+      if (kFp8) transposed_gates.initialise(kWarps, 2);
+      queue.gates.initialise(kWarps + (kFp8 || kStagesOutput ? 3 : 2));
     }
   };
 };
@@ -56,10 +68,9 @@ FA_DEVICE Job plan_forward_job(const ForwardParams& params, int index) {
 
 template <class C, class Tiles>
 FA_DEVICE void stream_keys(const ForwardParams& params, const Job& job, Writer<C::kStages>& ring,
-                           Tiles& tiles, const TensorMap& map) {
+                           Tiles& tiles, Mapped from) {
   using T = typename C::Element;
   const Problem& p = params.problem;
-  const Source from{map, p.keys.rows};
   const int head = p.group.divide(job.head);
   FA_ROLLED for (int block = 0; block < job.blocks.count; ++block) {
     const int key = job.blocks.begin + block * C::kKeys;
@@ -72,12 +83,12 @@ FA_DEVICE void stream_keys(const ForwardParams& params, const Job& job, Writer<C
 }
 
 template <class C>
-FA_DEVICE void transpose_values(typename C::Storage& shared) {
+FA_DEVICE void transpose_values(typename C::Storage& shared, int half) {
   Reader from(shared.v_gates);
   Writer to(shared.transposed_gates);
   follow_jobs(shared.queue, [&](const Job& job) {
     FA_ROLLED for (int left = uniform(job.blocks.count); left > 0; --left) {
-      transpose_bytes<C::kValueDim>(shared.v[from.wait()], shared.v_transposed[to.wait()]);
+      transpose_bytes<C::kValueDim>(shared.v[from.wait()], shared.v_transposed[to.wait()], half);
       publish_to_async_units();
       to.publish();
       from.release();
@@ -86,22 +97,43 @@ FA_DEVICE void transpose_values(typename C::Storage& shared) {
 }
 
 template <class C>
+FA_DEVICE void store_outputs(const ForwardParams& params, Mapped to, typename C::Storage& shared) {
+  int stored = 0;
+  follow_jobs(shared.queue, [&](const Job& job) {
+    if (params.partials.splits > 1) return;
+    FA_ROLLED for (int warpgroup = 0; warpgroup < C::kWarpgroups; ++warpgroup) {
+      Reader ring(shared.out_gates[warpgroup], stored);
+      store<typename C::Output>(ring, shared.out[warpgroup], to, job.sequence.q, job.head,
+                                QueryTile{job, params.schedule.pack}.first_of(warpgroup));
+    }
+    ++stored;
+  });
+}
+
+// For FP8, two warps transpose V, and the leading warp loads Q as well as K.
+template <class C>
 FA_DEVICE void load_forward(const ForwardParams& params, const TensorMaps& maps,
                             typename C::Storage& shared, int own_warp) {
+  const Problem& p = params.problem;
+  auto load_q = query_loader<typename C::Element>(params.schedule, {maps.q, p.q}, shared.q, shared.q_gates);
   if (own_warp == 0) {
     Writer ring(shared.k_gates);
     lead_jobs(
         shared.queue, params.schedule, [&](int index) { return plan_forward_job<C>(params, index); },
-        [&](const Job& job) { stream_keys<C>(params, job, ring, shared.k, maps.k); });
+        [&](const Job& job) {
+          if constexpr (C::kFp8) load_q(job);
+          stream_keys<C>(params, job, ring, shared.k, {maps.k, p.k});
+        });
   } else if (own_warp == 1) {
     Writer ring(shared.v_gates);
     follow_jobs(shared.queue,
-                [&](const Job& job) { stream_keys<C>(params, job, ring, shared.v, maps.v); });
-  } else if (own_warp == 2) {
-    load_query_tiles<typename C::Element>(params.problem, params.schedule, maps.q, shared.queue,
-                                          shared.q, shared.q_gates);
+                [&](const Job& job) { stream_keys<C>(params, job, ring, shared.v, {maps.v, p.v}); });
   } else if constexpr (C::kFp8) {
-    transpose_values<C>(shared);
+    transpose_values<C>(shared, own_warp - 2);
+  } else if (own_warp == 2) {
+    follow_jobs(shared.queue, load_q);
+  } else if constexpr (C::kStagesOutput) {
+    store_outputs<C>(params, {maps.out, p.out}, shared);
   }
 }
 

@@ -15,7 +15,7 @@ namespace fa::hopper {
 struct Job {
   bool exists;
   Sequence sequence;
-  int head;   // the first query head of a query tile; the KV head of a key tile
+  int head;   // the first query head
   int first;  // position of the tile
   Blocks blocks;
   int split;
@@ -62,14 +62,14 @@ FA_DEVICE void follow_jobs(JobQueue& queue, Serve serve) {
 }
 
 // Runs load(warp) in the first warpgroup and compute(index) in the Warpgroups after it.
-template <int Warpgroups, class Load, class Compute>
+template <int Warpgroups, int LoadRegisters = 24, class Load, class Compute>
 FA_DEVICE void specialise(Load load, Compute compute) {
   __syncthreads();
   if (const int own = warp(); own < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<Warpgroups == 2 ? 24 : 32>();
+    cutlass::arch::warpgroup_reg_dealloc<Warpgroups == 2 ? LoadRegisters : 32>();
     load(own);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<Warpgroups == 2 ? 240 : 160>();
+    cutlass::arch::warpgroup_reg_alloc<Warpgroups == 2 ? 252 - LoadRegisters / 2 : 160>();
     compute(own / 4 - 1);
   }
 }
@@ -93,21 +93,19 @@ struct QueryTile {
   }
 };
 
-// A warp's whole task: load each job's rows of Q or dO, into a ring for each warpgroup.
+// Loads each job's rows of Q or dO, into a ring for each warpgroup.
 template <class T, class AnyTile, int Warpgroups, int Stages>
-FA_DEVICE void load_query_tiles(const Problem& p, const Schedule& schedule, const TensorMap& map,
-                                JobQueue& queue, AnyTile (&tiles)[Warpgroups][Stages],
-                                Gates<Stages> (&gates)[Warpgroups]) {
-  int loaded = 0;
-  follow_jobs(queue, [&](const Job& job) {
+FA_DEVICE auto query_loader(const Schedule& schedule, Mapped from, AnyTile (&tiles)[Warpgroups][Stages],
+                            Gates<Stages> (&gates)[Warpgroups]) {
+  return [&, from, loaded = 0](const Job& job) mutable {
     if (job.blocks.count == 0) return;
-    FA_UNROLL for (int warpgroup = 0; warpgroup < Warpgroups; ++warpgroup) {
+    FA_ROLLED for (int warpgroup = 0; warpgroup < Warpgroups; ++warpgroup) {
       Writer ring(gates[warpgroup], loaded);
-      load<T>(ring, tiles[warpgroup], {map, p.queries.rows}, job.sequence.q,
-              job.head, QueryTile{job, schedule.pack}.first_of(warpgroup));
+      load<T>(ring, tiles[warpgroup], from, job.sequence.q, job.head,
+              QueryTile{job, schedule.pack}.first_of(warpgroup));
     }
     ++loaded;
-  });
+  };
 }
 
 template <int Queries, int Keys>

@@ -16,10 +16,11 @@ struct KeyTiles {
   TileOf<T, Keys, V::kValueDim> v[1];
   TileOf<T, Queries, V::kHeadDim> q[Stages];
   TileOf<T, Queries, V::kValueDim> dout[Stages];
-  alignas(16) float lse[Stages][Queries], delta[Stages][Queries];  // arrive with q; with dout
+  alignas(16) float lse[Stages][Queries], minus_delta[Stages][Queries];  // arrive with q; with dout
   Gates<KStages> k_gates;
   Gates<1> v_gates;
   Gates<Stages> q_gates, dout_gates;
+  Gates<2> ds_gates;  // of the fused form
   JobQueue queue;
 
   // `key_warps` read each of K and V.
@@ -28,6 +29,7 @@ struct KeyTiles {
     v_gates.initialise(key_warps);
     q_gates.initialise(8);
     dout_gates.initialise(8);
+    ds_gates.initialise(8, 8);
     queue.gates.initialise(8 + 3);
   }
 };
@@ -37,27 +39,30 @@ struct KeyTiles {
 template <int Queries>
 class QueryWalk {
  public:
-  FA_DEVICE QueryWalk(const Problem& p, const Job& job)
- : group_(p.group.value) {
-    left_ = uniform(job.blocks.count) * group_;
+  FA_DEVICE QueryWalk(const BackwardParams& params, const Job& job)
+ : members_(params.members) {
+    left_ = uniform(job.blocks.count) * members_;
     position_ = uniform(job.blocks.begin + (job.blocks.count - 1) * Queries);
   }
 
   FA_DEVICE bool done() const { return left_ == 0; }
   FA_DEVICE bool last() const { return left_ == 1; }
-  FA_DEVICE int position() const { return position_; }
-  FA_DEVICE int head(const Job& job) const { return job.head * group_ + member_; }
+  // Zero, but not to the compiler: descriptors that add it are made anew in each step, and are not
+  // kept in registers that the accumulators need.
+  FA_DEVICE int unforeseen_zero() const { return opaque(left_) >> 31; }
+  // The head counts from the job's first.
+  FA_DEVICE QueryRow place() const { return {position_, member_}; }
 
   FA_DEVICE void advance() {
     --left_;
-    if (++member_ == group_) {
+    if (++member_ == members_) {
       member_ = 0;
       position_ -= Queries;
     }
   }
 
  private:
-  const int group_;
+  const int members_;
   int left_, position_, member_ = 0;
 };
 
@@ -68,7 +73,7 @@ FA_DEVICE Job plan_key_job(const BackwardParams& params, int index) {
   if (!work.exists) return {};
   const Sequence s = find_sequence(p, work.sequence);
   const Range queries = Band(p, s).queries_of(Range{work.first, work.first + Keys});
-  return {work.first < s.k.length, s, work.head, work.first, Blocks::covering<Queries>(queries)};
+  return {work.first < s.k.length, s, work.head * params.members, work.first, Blocks::covering<Queries>(queries)};
 }
 
 // The queries that see a thread's two keys, in a warpgroup's 64 from `first`.
@@ -82,19 +87,19 @@ FA_DEVICE void load_for_keys(const BackwardParams& params, const TensorMaps& map
                              int own_warp) {
   using T = typename C::Element;
   const Problem& p = params.problem;
-  const auto stream = [&](const Job& job, auto& ring, auto& tiles, const TensorMap& map, auto& stats,
+  const auto stream = [&](const Job& job, auto& ring, auto& tiles, Mapped from, auto& stats,
                           const float* stats_from) {
-    FA_ROLLED for (QueryWalk<C::kQueries> walk(p, job); !walk.done(); walk.advance()) {
-      const int head = walk.head(job);
-      load<T>(ring, tiles, {map, p.queries.rows}, job.sequence.q, head, walk.position(), stats,
+    FA_ROLLED for (QueryWalk<C::kQueries> walk(params, job); !walk.done(); walk.advance()) {
+      const int head = job.head + walk.place().head;
+      load<T>(ring, tiles, from, job.sequence.q, head, walk.place().position, stats,
               stats_from + stats_start(params, job.sequence, head));
     }
   };
-  const auto keep = [&](auto& gates, auto& tiles, const TensorMap& map) {
+  const auto keep = [&](auto& gates, auto& tiles, Mapped from) {
     Writer ring(gates);
     follow_jobs(shared.queue, [&](const Job& job) {
       if (job.blocks.count == 0) return;
-      load<T>(ring, tiles, {map, p.keys.rows}, job.sequence.k, job.head, job.first);
+      load<T>(ring, tiles, from, job.sequence.k, p.group.divide(job.head), job.first);
     });
   };
   if (own_warp == 0) {
@@ -102,16 +107,16 @@ FA_DEVICE void load_for_keys(const BackwardParams& params, const TensorMaps& map
     lead_jobs(
         shared.queue, params.schedule,
         [&](int index) { return plan_key_job<C::kQueries, C::kKeys>(params, index); },
-        [&](const Job& job) { stream(job, ring, shared.q, maps.q, shared.lse, params.scratch.lse); });
+        [&](const Job& job) { stream(job, ring, shared.q, {maps.q, p.q}, shared.lse, params.scratch.lse); });
   } else if (own_warp == 1) {
     Writer ring(shared.dout_gates);
     follow_jobs(shared.queue, [&](const Job& job) {
-      stream(job, ring, shared.dout, maps.dout, shared.delta, params.scratch.delta);
+      stream(job, ring, shared.dout, {maps.out, params.dout}, shared.minus_delta, params.scratch.minus_delta);
     });
   } else if (own_warp == 2) {
-    keep(shared.k_gates, shared.k, maps.k);
+    keep(shared.k_gates, shared.k, {maps.k, p.k});
   } else {
-    keep(shared.v_gates, shared.v, maps.v);
+    keep(shared.v_gates, shared.v, {maps.v, p.v});
   }
 }
 
@@ -121,7 +126,7 @@ __global__ __launch_bounds__(C::kThreads, 1) void backward_keys(
     const __grid_constant__ BackwardParams params, const __grid_constant__ TensorMaps maps) {
   auto& shared = shared_storage<typename C::Storage>();
   if (threadIdx.x == 0) shared.initialise();
-  if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.dout);
+  if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.out);
   chain_kernels();
   specialise<2>([&](int own_warp) { load_for_keys<C>(params, maps, shared.tiles, own_warp); },
                 [&](int index) { C::compute(params, shared, index); });

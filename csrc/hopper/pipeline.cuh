@@ -61,7 +61,7 @@ class Cursor {
 
 template <int Stages>
 struct Reader : Cursor<Stages> {
-  FA_DEVICE explicit Reader(Gates<Stages>& gates) : Cursor<Stages>(gates, 0) {}
+  FA_DEVICE explicit Reader(Gates<Stages>& gates, int passed = 0) : Cursor<Stages>(gates, passed) {}
 
   // Waits until the current stage is full, and returns it.
   FA_DEVICE int wait() const { return this->wait_on(this->gates_.full, this->lap()); }

@@ -1,5 +1,5 @@
 // The steps between the products of the Hopper backward kernels. Queries may run down the rows or
-// across the columns: lse(r, c) and delta(r, c) give their statistics either way.
+// across the columns: lse(r, c) gives their LSE either way.
 #pragma once
 
 #include "hopper/wgmma.cuh"
@@ -9,7 +9,7 @@ namespace fa::hopper {
 
 template <int N, class Lse>
 FA_DEVICE void exponentiate(Accumulator<N>& scores, float scale, const RowMask& mask, int first,
-                            Lse lse) {
+                            const Lse& lse) {
   mask.apply(scores, first);
   scores.each([&](float& x, int r, int c) { x = fast_exp2(fmaf(x, scale, -lse(r, c))); });
   pin(scores);
@@ -18,16 +18,15 @@ FA_DEVICE void exponentiate(Accumulator<N>& scores, float scale, const RowMask& 
 // From products to weights, without a softcap. This can run while dO V^T is still in flight.
 template <int N, class Lse>
 FA_DEVICE void to_weights(const Problem& p, Accumulator<N>& scores, const RowMask& mask, int first,
-                          Lse lse) {
+                          const Lse& lse) {
   exponentiate(scores, p.scale * kLog2e, mask, first, lse);
 }
 
-// From dO V^T to dS, less the scale. `scores` are weights by now; under a softcap they are still
+// From dO V^T - delta to dS, less the scale. `scores` are weights by now; under a softcap they are still
 // products, whose derivative is needed first, and become weights here.
-template <bool Capped, int N, class Lse, class Delta>
+template <bool Capped, int N, class Lse>
 FA_DEVICE void to_score_gradients(const Problem& p, Accumulator<N>& scores, Accumulator<N>& grads,
-                                  const RowMask& mask, int first, Lse lse, Delta delta) {
-  grads.each([&](float& x, int r, int c) { x -= delta(r, c); });
+                                  const RowMask& mask, int first, const Lse& lse) {
   if constexpr (Capped) {
     const Softcap cap(p.scale, p.modifiers.softcap);
     scores.each([&](float& x, int r, int c) {
@@ -39,14 +38,36 @@ FA_DEVICE void to_score_gradients(const Problem& p, Accumulator<N>& scores, Accu
   grads.each([&](float& x, int r, int c) { x *= scores(r, c); });
 }
 
-// A statistic of the queries that run across the columns.
-struct ByColumn {
-  const float* values;
+// A statistic of the queries that run across the columns. Products keep shared memory so busy that
+// a load takes hundreds of cycles, so the first values are loaded well before their use.
+class ColumnStats {
+ public:
+  FA_DEVICE explicit ColumnStats(const float* values) {
+    own_ = reinterpret_cast<const float2*>(values + fragment_column(0));
+    FA_UNROLL for (int i = 0; i < kEarlyPairs; ++i) early_[i] = own_[4 * i];
+    order_memory();
+  }
 
   FA_DEVICE float operator()(int, int c) const {
-    const float2 pair = *reinterpret_cast<const float2*>(values + fragment_column(c / 2 * 2));
+    const float2 pair = c / 2 < kEarlyPairs ? early_[c / 2 % kEarlyPairs] : own_[c / 2 * 4];
     return c % 2 ? pair.y : pair.x;
   }
+
+ private:
+  static constexpr int kEarlyPairs = 8;  // all of 64 columns
+  const float2* own_;
+  float2 early_[kEarlyPairs];
 };
+
+// Starts an accumulator at one value for each column. Each is loaded twice, since a copy between
+// registers would wait for its load.
+template <int N>
+FA_DEVICE void load_into_rows(Accumulator<N>& to, const float* values) {
+  const uint32_t own = cute::cast_smem_ptr_to_uint(values + fragment_column(0));
+  FA_UNROLL for (int i = 0; i < N / 2; i += 2) {
+    asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];" : "=f"(to.x[i]), "=f"(to.x[i + 1]) : "r"(own + i / 4 * 32));
+  }
+  pin(to);
+}
 
 }  // namespace fa::hopper

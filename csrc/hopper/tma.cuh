@@ -1,9 +1,9 @@
-// Tile loads by the tensor memory accelerator.
+// Tile loads and stores by the tensor memory accelerator.
 //
-// TMA fills with zeros only past a tensor's edge, and a sequence usually ends inside one. So each
-// map (host/tensor_map.cpp) has the axes (dim, row, head, end, batch) and starts `rows` rows early.
-// Row i of a span is at row = rows - length + i and end = start + length: the sum is its address,
-// and it is past the edge exactly when i >= length.
+// TMA fills with zeros only past the end of an axis, and a sequence usually ends inside its tensor.
+// So each map has the axes (dim, row, head, low, high), and a span is placed to end where the row
+// axis does. The last two axes spell a 64-bit offset that leads back to the span's real address,
+// modulo 2^64. Moving the map's base instead would fault: it must point into mapped memory.
 #pragma once
 
 #include "hopper/pipeline.cuh"
@@ -11,9 +11,9 @@
 
 namespace fa::hopper {
 
-struct Source {
+struct Mapped {
   const TensorMap& map;
-  int rows;  // of the tensor's row axis
+  const Tensor& tensor;
 };
 
 template <class... Maps>
@@ -21,21 +21,52 @@ FA_DEVICE void prefetch_maps(const Maps&... maps) {
   (cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&maps)), ...);
 }
 
+// The coordinates in a map of a span's row `first`.
+struct Place {
+  int row, low, high;
+
+  FA_DEVICE Place(const Tensor& tensor, const Span& span, int first) {
+    const int start = kMapExtent - span.length;
+    const uint64_t offset = span.batch * uint64_t(tensor.batch_stride) +
+                            (span.start - start) * uint64_t(tensor.row_stride);
+    row = start + first;
+    low = offset / 16 % kMapExtent;
+    high = offset / 16 / kMapExtent;
+  }
+};
+
 // Copies one box of rows to each panel of a tile, from `tile_row` on. For one lane.
 template <class T, class AnyTile>
-FA_DEVICE void copy_boxes(AnyTile& tile, int tile_row, uint64_t& barrier, Source from, Span span,
+FA_DEVICE void copy_boxes(AnyTile& tile, int tile_row, uint64_t& barrier, Mapped from, Span span,
                           int head, int first) {
+  const Place at(from.tensor, span, first);
   FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
     cute::SM90_TMA_LOAD_5D::copy(&from.map, &barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
                                  tile.panels[panel] + tile_row * 128, panel * 128 / int(sizeof(T)),
-                                 from.rows - span.length + first, head, span.start + span.length,
-                                 span.batch);
+                                 at.row, head, at.low, at.high);
   }
+}
+
+// Writes the ring's next tile to the rows of a span from `first`, and frees it.
+template <class T, class AnyTile, int Stages>
+FA_DEVICE void store(Reader<Stages>& ring, AnyTile (&tiles)[Stages], Mapped to, const Span& span,
+                     int head, int first) {
+  const Place at(to.tensor, span, first);
+  const AnyTile& tile = tiles[ring.wait()];
+  if (lane() == 0) {
+    FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
+      cute::SM90_TMA_STORE_5D::copy(&to.map, tile.panels[panel], panel * 128 / int(sizeof(T)), at.row,
+                                    head, at.low, at.high);
+    }
+    cute::tma_store_arrive();
+    cute::tma_store_wait<0>();
+  }
+  ring.release();
 }
 
 // Fills the ring's next tile with the rows of a span from `first`.
 template <class T, class AnyTile, int Stages>
-FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Source from, const Span& span,
+FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from, const Span& span,
                     int head, int first) {
   AnyTile& tile = tiles[ring.wait()];
   uint64_t& barrier = ring.expect(sizeof(AnyTile));
@@ -44,7 +75,7 @@ FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Source from,
 
 // The same, with one float for each row beside it.
 template <class T, class AnyTile, int Stages>
-FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Source from, const Span& span,
+FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from, const Span& span,
                     int head, int first, float (&floats)[Stages][AnyTile::kRows],
                     const float* floats_from) {
   const int stage = ring.wait();
@@ -57,14 +88,14 @@ FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Source from,
 
 // The same from a paged cache. `box` divides the page, the tile and `first`; a lane copies a box.
 template <class T, class AnyTile, int Stages>
-FA_DEVICE void load_pages(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Source from,
+FA_DEVICE void load_pages(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from,
                           const Cache& cache, int box, const Span& keys, int head, int first) {
   AnyTile& tile = tiles[ring.wait()];
   uint64_t& barrier = ring.expect(sizeof(AnyTile));
   FA_ROLLED for (int row = lane() * box; row < AnyTile::kRows; row += 32 * box) {
     const int left = keys.length - first - row;
     const PagedRow place = left > 0 ? readable_page(cache, keys, first + row) : PagedRow{};
-    const Span page{place.page, 0, clamp(place.row + left, 0, from.rows)};
+    const Span page{place.page, 0, clamp(place.row + left, 0, cache.page_size.value)};
     copy_boxes<T>(tile, row, barrier, from, page, head, place.row);
   }
 }

@@ -1,7 +1,7 @@
 // A warpgroup's asynchronous matrix product: 64 rows, with operands from tiles or registers.
 #pragma once
 
-#if FA_HEAD_DIM > 128
+#if FA_HEAD_DIM >= 96
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // slow to parse, so only where it is needed
 #endif
 
@@ -9,6 +9,7 @@
 #include <cute/arch/util.hpp>
 #include <utility>
 
+#include "hopper/pipeline.cuh"
 #include "shared/tile.cuh"
 
 namespace fa::hopper {
@@ -48,6 +49,8 @@ FA_ATOMS(256);
 #ifdef CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 FA_ATOMS(80);
 FA_ATOMS(112);
+FA_ATOMS(160);
+FA_ATOMS(176);
 #endif
 #undef FA_ATOMS
 
@@ -79,6 +82,19 @@ FA_DEVICE auto rows(const AnyTile& tile, int first = 0) {
 template <class AnyTile>
 FA_DEVICE auto columns(const AnyTile& tile, int panel = 0) {
   return Descriptor<Major::MN, AnyTile::kRows>(tile.panels[panel]);
+}
+
+// Stores a warp's 16 rows in a tile, for wgmma or TMA to read after the next barrier.
+template <class AnyTile, int Steps>
+FA_DEVICE void store_operand(AnyTile& tile, int row, const Operand<Steps>& from) {
+  // Swizzling the whole address takes one register where four offsets would take four.
+  const uint32_t start = cute::cast_smem_ptr_to_uint(&tile.down(row, 0));
+  FA_UNROLL for (int k = 0; k < Steps; ++k) {
+    const auto& x = from.x[k];
+    void* to = __cvta_shared_to_generic((start ^ k % 4 * 32) + k / 4 * AnyTile::kRows * 128);
+    cute::SM90_U32x4_STSM_N::copy(x[0], x[1], x[2], x[3], *static_cast<cute::uint128_t*>(to));
+  }
+  publish_to_async_units();
 }
 
 // Keeps the compiler from moving a use of these registers across a wgmma fence or wait.

@@ -58,6 +58,10 @@ Launcher::~Launcher() {
   if (previous_ != device_.index) cudaSetDevice(previous_);
 }
 
+void Launcher::zero(void* start, int64_t bytes) const {
+  check_cuda(cudaMemsetAsync(start, 0, bytes, static_cast<cudaStream_t>(stream_)), "zeroing a sum");
+}
+
 void Launcher::launch(const Entry& kernel, int blocks, std::initializer_list<const void*> arguments,
                       bool overlap) const {
   if (blocks == 0) return;

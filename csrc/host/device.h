@@ -27,6 +27,7 @@ class Launcher {
   // With `overlap`, the kernel may start before the previous one ends, if it was compiled to wait.
   void launch(const Entry& kernel, int blocks, std::initializer_list<const void*> arguments,
               bool overlap = true) const;
+  void zero(void* start, int64_t bytes) const;
 
  private:
   const Device& device_;

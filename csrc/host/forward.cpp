@@ -137,7 +137,7 @@ void ForwardPass::launch() const {
   TensorMaps maps;
   if (hopper_) {
     const int keys = call_.page_table ? params_.page_box : main_->keys;
-    maps = make_tensor_maps(problem_, element_bytes(element), {64 / hopper_pack(), hopper_pack(), keys});
+    maps = make_tensor_maps(problem_, element_bytes(element), {64 / hopper_pack(), hopper_pack(), keys}, problem_.out);
   }
   if (call_.append) {
     launcher.launch(support_kernel(Role::kAppend, element), append_.keys.count + append_.queries.count, {&append_});

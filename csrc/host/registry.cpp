@@ -13,8 +13,8 @@ namespace {
 constexpr std::array kRoleNames = {
     "portable_forward", "portable_decode", "portable_backward_keys", "portable_backward_queries",
     "hopper_forward", "hopper_backward_fused", "hopper_backward_keys", "hopper_backward_queries",
-    "zero_counter", "append", "merge", "backward_prepare", "backward_finish"};
-static_assert(kRoleNames.size() == size_t(Role::kBackwardFinish) + 1, "Each role has a name.");
+    "zero_counter", "append", "merge", "backward_prepare", "convert"};
+static_assert(kRoleNames.size() == size_t(Role::kConvert) + 1, "Each role has a name.");
 constexpr std::array kElementNames = {"fp16", "bf16", "e4m3"};
 
 std::list<Entry>& entries(Role role, fa_element element) {

@@ -24,22 +24,17 @@ Encode find_encoder() {
   return reinterpret_cast<Encode>(function);
 }
 
-struct Extents {
-  uint32_t batches, rows, heads, width;
-};
-
-TensorMap make_map(const Tensor& tensor, uint32_t element_bytes, Extents size, uint32_t box_rows,
-                   uint32_t box_heads) {
+TensorMap make_map(const Tensor& tensor, uint32_t element_bytes, uint32_t heads, uint32_t width,
+                   uint32_t box_rows, uint32_t box_heads) {
   static const Encode encode = find_encoder();
-  const cuuint64_t extents[] = {size.width, size.rows, size.heads, size.rows + 1, size.batches};
-  const cuuint64_t strides[] = {cuuint64_t(tensor.row_stride), cuuint64_t(tensor.head_stride),
-                                cuuint64_t(tensor.row_stride), cuuint64_t(tensor.batch_stride)};
+  const cuuint64_t extents[] = {width, kMapExtent, heads, kMapExtent, kMapExtent};
+  const cuuint64_t strides[] = {cuuint64_t(tensor.row_stride), cuuint64_t(tensor.head_stride), 16,
+                                cuuint64_t{16} * kMapExtent};
   const cuuint32_t box[] = {128 / element_bytes, box_rows, box_heads, 1, 1}, steps[] = {1, 1, 1, 1, 1};
-  const uintptr_t early_base = uintptr_t(tensor.data) - size.rows * tensor.row_stride;
   CUtensorMap map;
   const CUresult result =
       encode(&map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-             reinterpret_cast<void*>(early_base), extents, strides, box, steps,
+             tensor.data, extents, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
@@ -52,17 +47,12 @@ TensorMap make_map(const Tensor& tensor, uint32_t element_bytes, Extents size, u
 
 }  // namespace
 
-TensorMaps make_tensor_maps(const Problem& p, int element_bytes, Boxes boxes, const Tensor* dout) {
-  const auto queries = [&](const Tensor& tensor, uint32_t width) {
-    const Extents size{uint32_t(p.queries.offsets ? 1 : p.batch), uint32_t(p.queries.rows), uint32_t(p.heads), width};
-    return make_map(tensor, element_bytes, size, boxes.positions, boxes.heads);
-  };
+TensorMaps make_tensor_maps(const Problem& p, int element_bytes, Boxes boxes, const Tensor& out) {
   const auto keys = [&](const Tensor& tensor, uint32_t width) {
-    const Extents size{uint32_t(p.cache.batches), uint32_t(p.keys.rows), uint32_t(p.kv_heads), width};
-    return make_map(tensor, element_bytes, size, boxes.keys, 1);
+    return make_map(tensor, element_bytes, p.kv_heads, width, boxes.keys, 1);
   };
-  return {queries(p.q, p.head_dim), keys(p.k, p.head_dim), keys(p.v, p.value_dim),
-          dout ? queries(*dout, p.value_dim) : TensorMap{}};
+  return {make_map(p.q, element_bytes, p.heads, p.head_dim, boxes.positions, boxes.heads), keys(p.k, p.head_dim), keys(p.v, p.value_dim),
+          make_map(out, 2, p.heads, p.value_dim, boxes.positions, boxes.heads)};
 }
 
 }  // namespace fa

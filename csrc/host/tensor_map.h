@@ -11,7 +11,6 @@ struct Boxes {
   int keys;
 };
 
-TensorMaps make_tensor_maps(const Problem& p, int element_bytes, Boxes boxes,
-                            const Tensor* dout = nullptr);
+TensorMaps make_tensor_maps(const Problem& p, int element_bytes, Boxes boxes, const Tensor& out);
 
 }  // namespace fa

@@ -49,11 +49,11 @@ FA_DEVICE void store_band(AnyTile& tile, int row, int column, const Accumulator<
 // Fills the tiles of P and dS for one head's queries from `first_query`.
 template <class C>
 FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage& shared,
-                              const Sequence& s, int head, int first_query, int first_key) {
+                              const Sequence& s, int head, int first_query, int first_key, bool at_edge) {
   using T = typename C::Element;
   using Share = typename C::ScoreShare;
   const Problem& p = params.problem;
-  const int row = Share::row(), column = Share::column();
+  const int row = Share::row(), column = Share::column(), key = first_key + column;
   QueryRow own[Share::kBands][2];
   RowStats stats[Share::kBands];
   FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
@@ -65,12 +65,12 @@ FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage&
   typename Share::Sum scores = {}, grads = {};
   multiply_add<T, C::kHeadDim>(scores, rows(shared.q, row), rows(shared.k, column));
   multiply_add<T, C::kHeadDim>(grads, rows(shared.dout, row), rows(shared.v, column));
-  const Band band(p, s);
   FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
-    const RowMask mask{{band.keys_of(own[m][0].position), band.keys_of(own[m][1].position)}};
     ScoreModifier modifier;
     if constexpr (C::kModified) modifier = ScoreModifier(p, s, own[m]);
-    score_gradient<C::kModified>(p, scores[m], grads[m], stats[m], modifier, mask, first_key + column);
+    score_gradient<C::kModified>(p, scores[m], grads[m], stats[m], modifier, key, [&] {
+      if (at_edge) query_mask(Band(p, s), own[m]).hide(scores[m], key);
+    });
     store_band<T>(shared.p, row + 16 * m, column, scores[m]);
     store_band<T>(shared.ds, row + 16 * m, column, grads[m]);
   }
@@ -86,8 +86,7 @@ FA_DEVICE void add_dq(const BackwardParams& params, typename C::Storage& shared,
   FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
     const int position = first_query + Share::row() + 16 * m;
     if (position >= s.q.length) break;
-    float* to = dq_pieces(params, s, head, position) + 16 * Share::column() + lane();
-    FA_UNROLL for (int i = 0; i < Share::kColumns / 2; ++i) atomicAdd(to + 32 * i, dq[m].x[i]);
+    add_pieces(dq_pieces(params, s, head, position), Share::column(), dq[m]);
   }
 }
 
@@ -104,11 +103,11 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
   if (!work.exists) return;
   const Sequence s = find_sequence(p, work.sequence);
   if (work.first >= s.k.length) return;
-  const Blocks blocks =
-      Blocks::covering<kQueries>(Band(p, s).queries_of(Range{work.first, work.first + C::kKeys}));
+  const Range keys{work.first, work.first + C::kKeys}, inside = Band(p, s).queries_of_all(keys);
+  const Blocks blocks = Blocks::covering<kQueries>(Band(p, s).queries_of(keys));
 
   // From the last queries to the first, so that causal blocks in flight read the same rows.
-  const int first_head = work.head * p.group.value;
+  const int first_head = work.head * params.members, kv_head = p.group.divide(first_head);
   QueryRow next{blocks.begin + (blocks.count - 1) * kQueries, first_head};
   const auto fetch_next = [&] {
     if (next.position < blocks.begin) return;
@@ -117,8 +116,8 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
     cp_async_fence();
   };
   if (blocks.count > 0) {
-    load_rows<kThreads>(shared.k, p.k, s.k, work.head, work.first, p.head_dim);
-    load_rows<kThreads>(shared.v, p.v, s.k, work.head, work.first, p.value_dim);
+    load_rows<kThreads>(shared.k, p.k, s.k, kv_head, work.first, p.head_dim);
+    load_rows<kThreads>(shared.v, p.v, s.k, kv_head, work.first, p.value_dim);
   }
   fetch_next();
 
@@ -126,23 +125,22 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
   const int row = Share::row(), column = Share::column();
   while (next.position >= blocks.begin) {
     const QueryRow now = next;
-    if (++next.head == first_head + p.group.value) next = {now.position - kQueries, first_head};
+    if (++next.head == first_head + params.members) next = {now.position - kQueries, first_head};
     cp_async_wait<0>();
     __syncthreads();
-    compute_scores<C>(params, shared, s, now.head, now.position, work.first);
+    compute_scores<C>(params, shared, s, now.head, now.position, work.first, !inside.holds(now.position, kQueries));
     __syncthreads();
     multiply_add<T, kQueries>(dv, columns(shared.p, row), columns(shared.dout, column));
     multiply_add<T, kQueries>(dk, columns(shared.ds, row), columns(shared.q, column));
     __syncthreads();
     fetch_next();
-    if (params.scratch.dq) add_dq<C>(params, shared, s, now.head, now.position);
+    if (params.scratch.dq.data) add_dq<C>(params, shared, s, now.head, now.position);
   }
 
   FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
     const int first = work.first + row + 16 * m;
-    write_rows<T>(params.dk, s.k, work.head, first, column, p.head_dim, dk[m], p.scale);
-    write_rows<T>(params.dv, s.k, work.head, first, column, p.value_dim, dv[m],
-                  p.modifiers.dropout_gain);
+    write_key_rows<T, KeyGradient::kDk>(params, s, first_head, first, column, dk[m]);
+    write_key_rows<T, KeyGradient::kDv>(params, s, first_head, first, column, dv[m]);
   }
 }
 

@@ -53,7 +53,7 @@ __global__ __launch_bounds__(C::kThreads) void backward_queries(
   QueryRow own[2];
   queries.own_rows(own, row);
   const RowStats stats(params, s, own);
-  const RowMask mask{{band.keys_of(own[0].position), band.keys_of(own[1].position)}};
+  const RowMask mask = query_mask(band, own);
   const ScoreModifier modifier(p, s, own);
   Accumulator<kDim> dq[1] = {};
   for (int key = blocks.begin; key < end; key += kKeys) {
@@ -66,7 +66,7 @@ __global__ __launch_bounds__(C::kThreads) void backward_queries(
     __syncthreads();
     fetch(shared.v, p.v, key + kKeys, p.value_dim);
     multiply_add<T, kDim>(scores, rows(shared.q, row), rows(shared.k));
-    score_gradient<C::kModified>(p, scores[0], grads[0], stats, modifier, mask, key);
+    score_gradient<C::kModified>(p, scores[0], grads[0], stats, modifier, key, [&] { mask.apply(scores[0], key); });
     const OperandOf<T, kKeys> ds = to_operand<T>(grads[0]);
     multiply_add<T, kKeys>(dq, registers(&ds), columns(shared.k));
   }

@@ -130,7 +130,7 @@ FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part 
 
   QueryRow own[2];
   queries.own_rows(own, 0);
-  const RowMask mask{{band.keys_of(own[0].position), band.keys_of(own[1].position)}};
+  const RowMask mask = query_mask(band, own);
   const ScoreModifier modifier(p, s, own);
   OperandOf<T, kDim> q;
   cp_async_wait<kStages - 1>();
@@ -149,7 +149,7 @@ FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part 
     multiply_add<T, kDim>(scores, registers(&q), rows(stages[stage].k));
     modifier.apply(p, scores[0], key);
     mask.apply(scores[0], key);
-    softmax.update(scores[0], 1).apply_if_needed(out[0]);
+    softmax.update(scores[0], 1).apply(out[0]);
     const OperandOf<T, 16> weights = to_operand<T>(scores[0]);
     multiply_add<T, 16>(out, registers(&weights), columns(stages[stage].v));
     free_stage = stage;

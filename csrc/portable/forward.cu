@@ -49,14 +49,13 @@ __global__ __launch_bounds__(C::kThreads) void forward(const __grid_constant__ F
   }
 
   const int first_row = warp() * kBands * 16;
+  const Range inside = band.keys_of_all(queries.positions(first_row, first_row + kBands * 16));
   Accumulator<kDim> out[kBands] = {};
   Softmax softmax[kBands];
-  RowMask mask[kBands];
   ScoreModifier modifier[kBands];
   FA_UNROLL for (int m = 0; m < kBands; ++m) {
     QueryRow own[2];
     queries.own_rows(own, first_row + 16 * m);
-    mask[m] = {{band.keys_of(own[0].position), band.keys_of(own[1].position)}};
     if constexpr (C::kModified) modifier[m] = ScoreModifier(p, s, own);
   }
 
@@ -70,9 +69,15 @@ __global__ __launch_bounds__(C::kThreads) void forward(const __grid_constant__ F
     cp_async_wait<0>();
     __syncthreads();
     if (key + kKeys < end) fetch(shared.k, p.k, key + kKeys, p.head_dim);
-    FA_UNROLL for (int m = 0; m < kBands; ++m) {
-      if constexpr (C::kModified) modifier[m].apply(p, scores[m], key);
-      mask[m].apply(scores[m], key);
+    if constexpr (C::kModified) {
+      FA_UNROLL for (int m = 0; m < kBands; ++m) modifier[m].apply(p, scores[m], key);
+    }
+    if (!inside.holds(key, kKeys)) {
+      FA_UNROLL for (int m = 0; m < kBands; ++m) {
+        QueryRow own[2];
+        queries.own_rows(own, opaque(first_row) + 16 * m);
+        query_mask(band, own).hide(scores[m], key);
+      }
     }
     OperandOf<T, kKeys> weights[kBands];
     FA_UNROLL for (int m = 0; m < kBands; ++m) {

@@ -17,16 +17,17 @@ struct SourceRow {
   bool exists;
 };
 
-// Threads copy `width` elements of each source_of(row), with adjacent threads along a panel.
+// Threads copy `width` elements of each row, with adjacent threads along a panel. A row comes from
+// source_of(the thread's first row, so many rows further).
 template <int Threads, class AnyTile, class SourceOf>
 FA_DEVICE void load_tile(AnyTile& tile, int width, SourceOf source_of) {
   constexpr int kAcross = AnyTile::kPanelBytes / 16, kDown = Threads / kAcross;
   using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<cute::uint128_t>;
-  const int thread = threadIdx.x % Threads;
+  const unsigned thread = unsigned(opaque(threadIdx.x)) % Threads;
   const int own_row = thread / kAcross, own_byte = thread % kAcross * 16;
   FA_UNROLL for (int row = 0; row < AnyTile::kRows; row += kDown) {
     if (AnyTile::kRows % kDown != 0 && row + own_row >= AnyTile::kRows) break;
-    const SourceRow source = source_of(row + own_row);
+    const SourceRow source = source_of(own_row, row);
     FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
       const int byte = panel * AnyTile::kPanelBytes;
       Copy::copy(*reinterpret_cast<const cute::uint128_t*>(source.data + own_byte + byte),
@@ -39,10 +40,9 @@ FA_DEVICE void load_tile(AnyTile& tile, int width, SourceOf source_of) {
 template <int Threads, class AnyTile>
 FA_DEVICE void load_rows(AnyTile& tile, const Tensor& from, const Span& span, int head, int first,
                          int width) {
-  const char* start = span.row(from, first, head);
-  const int left = span.length - first;
-  load_tile<Threads>(tile, width, [&](int row) {
-    return SourceRow{start + row * from.row_stride, row < left};
+  load_tile<Threads>(tile, width, [&](int own, int further) {
+    return SourceRow{span.row(from, first + own, head) + further * from.row_stride,
+                     further < span.length - first - own};
   });
 }
 
@@ -51,9 +51,10 @@ template <int Threads, class AnyTile>
 FA_DEVICE void load_keys(AnyTile& tile, const Cache& cache, const Tensor& from, const Span& keys,
                          int head, int first, int width) {
   if (!cache.page_table) return load_rows<Threads>(tile, from, keys, head, first, width);
-  load_tile<Threads>(tile, width, [&](int row) {
-    const PagedRow place = readable_page(cache, keys, min(first + row, keys.length - 1));
-    return SourceRow{from.at(place.page, place.row, head), first + row < keys.length};
+  load_tile<Threads>(tile, width, [&](int own, int further) {
+    const int key = first + own + further;
+    const PagedRow place = readable_page(cache, keys, min(key, keys.length - 1));
+    return SourceRow{from.at(place.page, place.row, head), key < keys.length};
   });
 }
 
@@ -79,8 +80,8 @@ struct FoldedQueries {
 
   template <int Threads, class AnyTile>
   FA_DEVICE void load(AnyTile& tile, const Tensor& from, const Span& span, int width) const {
-    load_tile<Threads>(tile, width, [&](int row) {
-      const auto [position, head] = (*this)[row];
+    load_tile<Threads>(tile, width, [&](int own, int further) {
+      const auto [position, head] = (*this)[own + further];
       return SourceRow{span.row(from, position, head), position < span.length};
     });
   }

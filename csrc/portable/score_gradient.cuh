@@ -6,16 +6,16 @@
 namespace fa::portable {
 
 // From Q K^T and dO V^T to the weights that multiplied V (less the dropout gain) and to dS (less
-// the scale), both in place.
-template <bool Modified, int Columns>
+// the scale), both in place. mask() hides scores.
+template <bool Modified, int Columns, class Mask>
 FA_DEVICE void score_gradient(const Problem& p, Accumulator<Columns>& scores,
                               Accumulator<Columns>& grads, const RowStats& stats,
-                              const ScoreModifier& modifier, const RowMask& mask, int first_key) {
+                              const ScoreModifier& modifier, int first_key, Mask mask) {
   if constexpr (Modified) {
     Accumulator<Columns> slopes;
     slopes.fill(1);
     modifier.apply(p, scores, first_key, [&](int r, int c, float slope) { slopes(r, c) = slope; });
-    mask.apply(scores, first_key);
+    mask();
     scores.each([&](float& x, int r, int) { x = fast_exp2(x - stats.lse[r]); });
     const Accumulator<Columns> undropped = scores;
     modifier.drop(p, scores, first_key);
@@ -24,7 +24,7 @@ FA_DEVICE void score_gradient(const Problem& p, Accumulator<Columns>& scores,
       x = (kept * x - undropped(r, c) * stats.delta[r]) * slopes(r, c);
     });
   } else {
-    mask.apply(scores, first_key);
+    mask();
     scores.each([&](float& x, int r, int c) {
       x = fast_exp2(fmaf(x, p.scale * kLog2e, -stats.lse[r]));
       grads(r, c) = x * (grads(r, c) - stats.delta[r]);

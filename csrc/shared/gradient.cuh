@@ -5,16 +5,26 @@
 
 namespace fa {
 
-// Where a sequence's head starts in Scratch::lse and Scratch::delta.
+// Where a sequence's head starts in Scratch::lse and Scratch::minus_delta.
 FA_DEVICE int64_t stats_start(const BackwardParams& params, const Sequence& s, int head) {
-  return head * params.scratch.stats_rows + padded_start<kStatsGranule>(params.problem, s);
+  return head * params.scratch.stats_rows + padded_start<kStatsGranule>(params.problem.queries, s.index, s.q);
 }
 
-// The accumulator pieces of the 16 rows from `position`, a multiple of 16.
+// The pieces of a span's 16 rows from `position`, a multiple of 16.
+FA_DEVICE float* sum_pieces(const Sum& sum, const Axis& axis, int index, const Span& span, int head,
+                            int position) {
+  const int64_t row = head * sum.rows + padded_start<kSumGranule>(axis, index, span) + position;
+  return sum.data + row * sum.width;
+}
+
 FA_DEVICE float* dq_pieces(const BackwardParams& params, const Sequence& s, int head, int position) {
-  const Scratch& scratch = params.scratch;
-  const int64_t row = head * scratch.dq_rows + padded_start<kDqGranule>(params.problem, s);
-  return scratch.dq + (row + position) * scratch.dq_width;
+  return sum_pieces(params.scratch.dq, params.problem.queries, s.index, s.q, head, position);
+}
+
+template <int Columns>
+FA_DEVICE void add_pieces(float* pieces, int column, const Accumulator<Columns>& from) {
+  float* own = pieces + 16 * column + lane();
+  FA_UNROLL for (int i = 0; i < Columns / 2; ++i) atomicAdd(own + 32 * i, from.x[i]);
 }
 
 // The LSE and delta of a thread's two query rows.
@@ -28,7 +38,7 @@ struct RowStats {
       const bool exists = rows[r].position < s.q.length;
       const int64_t index = stats_start(params, s, rows[r].head) + rows[r].position;
       lse[r] = exists ? params.scratch.lse[index] : infinity();
-      delta[r] = exists ? params.scratch.delta[index] : 0;
+      delta[r] = exists ? -params.scratch.minus_delta[index] : 0;
     }
   }
 };
@@ -41,6 +51,23 @@ FA_DEVICE void write_rows(const Tensor& to, const Span& span, int head, int firs
     const int position = first + fragment_row(r);
     store_row<T>(span.row(to, position, head) + column * sizeof(T),
                  position < span.length ? width - column : 0, from, r, factor);
+  }
+}
+
+enum class KeyGradient { kDk, kDv };
+
+// Writes a warp's part of dK or dV; or adds it, where other blocks have the rest of the group.
+template <class T, KeyGradient Which, int Columns>
+FA_DEVICE void write_key_rows(const BackwardParams& params, const Sequence& s, int query_head,
+                              int first, int column, const Accumulator<Columns>& from) {
+  constexpr bool kDk = Which == KeyGradient::kDk;
+  const Problem& p = params.problem;
+  const int head = p.group.divide(query_head);
+  if (const Sum& sum = kDk ? params.scratch.dk : params.scratch.dv; !sum.data) {
+    write_rows<T>(kDk ? params.dk : params.dv, s.k, head, first, column, kDk ? p.head_dim : p.value_dim,
+                  from, kDk ? p.scale : p.modifiers.dropout_gain);
+  } else if (first < s.k.length) {
+    add_pieces(sum_pieces(sum, p.keys, s.index, s.k, head, first), column, from);
   }
 }
 

@@ -22,7 +22,7 @@ struct Variant {
 template <class Config, class Function>
 bool add_kernel(Role role, Function* function) {
   static_assert(sizeof(typename Config::Storage) <= 227 * 1024, "No GPU has more shared memory.");
-  return register_kernel({.role = role,
+  return register_kernel(Kernel{.role = role,
                           .function = reinterpret_cast<const void*>(function),
                           .element = kElementId<typename Config::Element>,
                           .head_dim = Config::kHeadDim,

@@ -18,7 +18,7 @@ enum class Role {
   kAppend,
   kMerge,
   kBackwardPrepare,
-  kBackwardFinish,
+  kConvert,
 };
 
 struct Kernel {

@@ -22,38 +22,80 @@ FA_DEVICE void store_partial_row(float* row, int width, const Accumulator<Column
   }
 }
 
+// The end of a thread's two rows, in two steps: the first needs only the softmax, so a kernel can
+// take it while its last product still runs.
+class RowEnds {
+ public:
+  // Writes the LSE, and finds the factors that normalise the output and multiply it by `gain`.
+  FA_DEVICE RowEnds(const ForwardParams& params, const Sequence& s, Part part,
+                    const QueryRow (&rows)[2], const Softmax& softmax, float gain) {
+    const Problem& p = params.problem;
+    const Partials& partials = params.partials;
+    float sum[2], lse[2];
+    FA_UNROLL for (int r = 0; r < 2; ++r) {
+      sum[r] = sum_lanes<4>(softmax.sum[r]);
+      lse[r] = softmax.max[r];
+      normaliser.factor[r] = gain;
+    }
+    if (params.sinks && part.index == 0 && !is_filler(s.index, p.batch)) {
+      FA_UNROLL for (int r = 0; r < 2; ++r) {
+        const float sink = params.sinks[rows[r].head] * kLog2e, top = fmaxf(lse[r], sink);
+        const float shrink = fast_exp2(lse[r] - top);
+        sum[r] = sum[r] * shrink + fast_exp2(sink - top);
+        normaliser.factor[r] *= shrink;
+        lse[r] = top;
+      }
+    }
+    FA_UNROLL for (int r = 0; r < 2; ++r) {
+      normaliser.factor[r] = sum[r] == 0 ? 0 : __fdividef(normaliser.factor[r], sum[r]);
+    }
+
+    // Two of a row's four lanes write one LSE each.
+    const bool second = lane() % 2;
+    const QueryRow row{second ? rows[1].position : rows[0].position, second ? rows[1].head : rows[0].head};
+    if (lane() % 4 >= 2 || row.position >= s.q.length) return;
+    const float own_sum = second ? sum[1] : sum[0];
+    const float own_lse = (second ? lse[1] : lse[0]) + __log2f(own_sum);
+    const int64_t index = lse_index(p, s.q, row.position, row.head);
+    if (partials.splits > 1 && part.index == 0) partials.counts[index] = part.count;
+    if (part.count > 1) {
+      partials.lse[part.index * partials.rows + index] = own_lse;
+    } else if (p.lse) {
+      p.lse[index] = own_sum == 0 ? params.blind_lse : own_lse * (1 / kLog2e);
+    }
+  }
+
+  template <class T, int Columns>
+  FA_DEVICE void write(const ForwardParams& params, const Span& q, Part part,
+                       const QueryRow (&rows)[2], const Accumulator<Columns>& out) const {
+    if (part.count > 1) return write_part(params, q, part, rows, out);
+    FA_UNROLL for (int r = 0; r < 2; ++r) {
+      const auto [position, head] = rows[r];
+      store_row<T>(q.row(params.problem.out, position, head),
+                   position < q.length ? params.problem.value_dim : 0, out, r, normaliser.factor[r]);
+    }
+  }
+
+  template <int Columns>
+  FA_DEVICE void write_part(const ForwardParams& params, const Span& q, Part part,
+                            const QueryRow (&rows)[2], const Accumulator<Columns>& out) const {
+    const Problem& p = params.problem;
+    FA_UNROLL for (int r = 0; r < 2; ++r) {
+      const auto [position, head] = rows[r];
+      const int64_t place = part.index * params.partials.rows + lse_index(p, q, position, head);
+      store_partial_row(params.partials.out + place * p.value_dim, position < q.length ? p.value_dim : 0,
+                        out, r, normaliser.factor[r]);
+    }
+  }
+
+  RowFactors normaliser;
+};
+
 template <class T, int Columns>
 FA_DEVICE void write_output(const ForwardParams& params, const Sequence& s, Part part,
                             const QueryRow (&rows)[2], const Accumulator<Columns>& out,
                             const Softmax& softmax, float gain) {
-  const Problem& p = params.problem;
-  const Partials& partials = params.partials;
-  FA_UNROLL for (int r = 0; r < 2; ++r) {
-    const auto [position, head] = rows[r];
-    float top = softmax.max[r], sum = sum_lanes<4>(softmax.sum[r]), factor = gain;
-    if (params.sinks && part.index == 0 && !is_filler(s.index, p.batch)) {
-      const float sink = params.sinks[head] * kLog2e, both = fmaxf(top, sink);
-      const float shrink = fast_exp2(top - both);
-      sum = sum * shrink + fast_exp2(sink - both);
-      factor *= shrink;
-      top = both;
-    }
-    factor = sum == 0 ? 0 : __fdividef(factor, sum);
-    const float lse = top + __log2f(sum);
-
-    const bool exists = position < s.q.length, leads = exists && lane() % 4 == 0;
-    const int width = exists ? p.value_dim : 0;
-    const int64_t index = lse_index(p, s.q, position, head);
-    if (partials.splits > 1 && leads && part.index == 0) partials.counts[index] = part.count;
-    if (part.count == 1) {
-      store_row<T>(s.q.row(p.out, position, head), width, out, r, factor);
-      if (leads && p.lse) p.lse[index] = sum == 0 ? params.blind_lse : lse * (1 / kLog2e);
-    } else {
-      const int64_t place = part.index * partials.rows + index;
-      store_partial_row(partials.out + place * p.value_dim, width, out, r, factor);
-      if (leads) partials.lse[place] = lse;
-    }
-  }
+  RowEnds(params, s, part, rows, softmax, gain).write<T>(params, s.q, part, rows, out);
 }
 
 }  // namespace fa

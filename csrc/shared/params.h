@@ -139,27 +139,46 @@ struct AppendParams {
 
 // The backward's scratch pads each sequence to whole granules, so that tiles need no bounds.
 inline constexpr int kStatsGranule = 128;
-inline constexpr int kDqGranule = 16;
+inline constexpr int kSumGranule = 16;
+
+// A gradient that many blocks add to: (heads, rows, width) floats, in accumulator pieces of 16 x 8.
+struct Sum {
+  float* data;  // null if each block writes its own rows of the gradient instead
+  int64_t rows;
+  int width;
+  bool vectors;  // a piece is ordered (lane, register) rather than (register, lane)
+};
 
 struct Scratch {
-  int64_t stats_rows, dq_rows;  // padded, for each head
-  float* lse;                   // (heads, stats_rows), in base 2; +inf where a row has no weights
-  float* delta;                 // (heads, stats_rows)
-  // (heads, dq_rows, dq_width), in accumulator pieces of 16 x 8. Null if dQ has its own kernel.
-  float* dq;
-  int dq_width;
-  bool dq_vectors;  // a piece is ordered (lane, register) rather than (register, lane)
-  int* counters;    // two, which the first kernel zeroes for the schedules of later ones
+  int64_t stats_rows;
+  float* lse;    // (heads, stats_rows), in base 2; +inf where a row has no weights
+  float* minus_delta;  // (heads, stats_rows)
+  Sum dq, dk, dv;
+  int* counters;  // two, which the first kernel zeroes for the schedules of later ones
 };
 
 struct BackwardParams {
   Problem problem;
   Schedule schedule;
   Scratch scratch;
+  int members;  // query heads that one key tile streams: its group, or a part of it
   Tensor dout, dq, dk, dv;
   const float* dlse;
   float* delta;
 };
+
+struct ConvertParams {
+  Problem problem;
+  Schedule schedule;
+  bool of_keys;
+  Sum from;
+  Tensor to;
+  int width;
+  float factor;
+};
+
+// The length of the row axis, and of the two offset axes, of every tensor map.
+inline constexpr int kMapExtent = 1 << 30;
 
 // A CUtensorMap. That type's own alignment is more than MSVC can pass by value.
 struct alignas(64) TensorMap {
@@ -167,7 +186,8 @@ struct alignas(64) TensorMap {
 };
 
 struct TensorMaps {
-  TensorMap q, k, v, dout;
+  TensorMap q, k, v;
+  TensorMap out;  // in the backward, of dO
 };
 
 // The first tile slot of sequence `index` (from -1), which starts at `row` of a packed axis.

@@ -9,6 +9,10 @@ struct QueryRow {
   int position, head;
 };
 
+FA_DEVICE RowMask query_mask(const Band& band, const QueryRow (&rows)[2]) {
+  return {{band.keys_of(rows[0].position), band.keys_of(rows[1].position)}};
+}
+
 // softcap * tanh(product * scale / softcap) is, in base 2, tanh(product * inner) * outer.
 struct Softcap {
   float inner, outer;

@@ -92,9 +92,9 @@ FA_DEVICE int64_t lse_index(const Problem& p, const Span& q, int position, int h
 
 // The first row of a sequence in scratch that pads each sequence to whole granules.
 template <int Granule>
-FA_DEVICE int64_t padded_start(const Problem& p, const Sequence& s) {
-  const int64_t slot = p.queries.offsets ? first_slot(s.q.start, s.index, Granule)
-                                         : int64_t(s.q.batch) * ceil_div(p.queries.rows, Granule);
+FA_DEVICE int64_t padded_start(const Axis& axis, int index, const Span& span) {
+  const int64_t slot = axis.offsets ? first_slot(span.start, index, Granule)
+                                    : int64_t(span.batch) * ceil_div(axis.rows, Granule);
   return slot * Granule;
 }
 

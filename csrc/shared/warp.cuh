@@ -17,6 +17,12 @@ FA_DEVICE int lane() { return threadIdx.x % 32; }
 FA_DEVICE int uniform(int x) { return __shfl_sync(kAllLanes, x, 0); }
 FA_DEVICE int warp() { return uniform(threadIdx.x / 32); }
 
+// Hides a value's origin, so that what follows from it is not computed ahead and kept in registers.
+FA_DEVICE int opaque(int x) {
+  asm volatile("" : "+r"(x));
+  return x;
+}
+
 FA_DEVICE int clamp(int x, int low, int high) { return min(max(x, low), high); }
 
 // Reductions over each group of Lanes adjacent lanes.

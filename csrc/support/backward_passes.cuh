@@ -8,31 +8,38 @@ namespace fa::support {
 
 inline constexpr int kPassThreads = 256;
 
-// A thread's share of the dot product of two rows, which eight lanes compute together.
+// Sets dots[row] to the dot product of dO and O, for one granule. Eight lanes share a row, and each
+// thread has four rows' loads in flight.
 template <class T>
-FA_DEVICE float partial_dot(const char* a, const char* b, int width) {
+FA_DEVICE void take_dots(const BackwardParams& params, const Span& q, int head, int first,
+                         float (&dots)[kStatsGranule]) {
   struct alignas(16) Vector {
     T x[8];
   };
-  Vector left[4], right[4];
-  FA_UNROLL for (int i = 0; i < 4; ++i) {
-    if (const int at = 8 * i + lane() % 8; 8 * at < width) {
-      left[i] = reinterpret_cast<const Vector*>(a)[at];
-      right[i] = reinterpret_cast<const Vector*>(b)[at];
+  constexpr int kApart = kPassThreads / 8, kRows = kStatsGranule / kApart;
+  const Problem& p = params.problem;
+  const int own = threadIdx.x / 8;
+  float sum[kRows] = {};
+  for (int at = lane() % 8; 8 * at < p.value_dim && first < q.length; at += 8) {
+    Vector out[kRows], dout[kRows];
+    FA_UNROLL for (int i = 0; i < kRows; ++i) {
+      const int position = min(first + own + i * kApart, q.length - 1);
+      out[i] = reinterpret_cast<const Vector*>(q.row(p.out, position, head))[at];
+      dout[i] = reinterpret_cast<const Vector*>(q.row(params.dout, position, head))[at];
+    }
+    FA_UNROLL for (int i = 0; i < 8 * kRows; ++i) {
+      sum[i / 8] += float(out[i / 8].x[i % 8]) * float(dout[i / 8].x[i % 8]);
     }
   }
-  float sum = 0;
-  FA_UNROLL for (int i = 0; i < 4; ++i) {
-    if (8 * (8 * i + lane() % 8) < width) {
-      FA_UNROLL for (int j = 0; j < 8; ++j) sum += float(left[i].x[j]) * float(right[i].x[j]);
-    }
+  FA_UNROLL for (int i = 0; i < kRows; ++i) {
+    const float dot = sum_lanes<8>(sum[i]);
+    if (lane() % 8 == 0) dots[own + i * kApart] = dot;
   }
-  return sum;
 }
 
 // Fills the scratch for one granule of one head: the LSE in base 2, delta, and a zero dQ.
 template <class T>
-__global__ __launch_bounds__(kPassThreads) void prepare(const __grid_constant__ BackwardParams params) {
+__global__ __launch_bounds__(kPassThreads, 4) void prepare(const __grid_constant__ BackwardParams params) {
   const Problem& p = params.problem;
   const Scratch& scratch = params.scratch;
   chain_kernels();
@@ -43,17 +50,11 @@ __global__ __launch_bounds__(kPassThreads) void prepare(const __grid_constant__ 
   const bool filler = is_filler(s.index, p.batch);
 
   __shared__ float dots[kStatsGranule];
-  FA_ROLLED for (int row = threadIdx.x / 8; row < kStatsGranule; row += kPassThreads / 8) {
-    const int position = work.first + row;
-    const float dot = sum_lanes<8>(partial_dot<T>(s.q.row(p.out, position, work.head),
-                                                  s.q.row(params.dout, position, work.head),
-                                                  position < s.q.length && !filler ? p.value_dim : 0));
-    if (lane() % 8 == 0) dots[row] = dot;
-  }
-  if (scratch.dq) {
-    const int rows = min(ceil_div(s.q.length, kDqGranule) * kDqGranule - work.first, kStatsGranule);
+  take_dots<T>(params, s.q, work.head, work.first, dots);
+  if (scratch.dq.data) {
+    const int rows = min(ceil_div(s.q.length, kSumGranule) * kSumGranule - work.first, kStatsGranule);
     float4* to = reinterpret_cast<float4*>(dq_pieces(params, s, work.head, work.first));
-    for (int i = threadIdx.x; i < rows * scratch.dq_width / 4; i += kPassThreads) to[i] = {};
+    for (int i = threadIdx.x; i < rows * scratch.dq.width / 4; i += kPassThreads) to[i] = {};
   }
   __syncthreads();
 
@@ -70,32 +71,33 @@ __global__ __launch_bounds__(kPassThreads) void prepare(const __grid_constant__ 
   }
   const int64_t place = stats_start(params, s, work.head) + position;
   scratch.lse[place] = lse;
-  scratch.delta[place] = delta;
+  scratch.minus_delta[place] = -delta;
 }
 
-// Scales the summed dQ and writes it in its own type. A warp takes 16 rows.
+// Scales a summed gradient and writes it in its own type. A warp takes 16 rows.
 template <class T>
-__global__ __launch_bounds__(kPassThreads) void finish(const __grid_constant__ BackwardParams params) {
+__global__ __launch_bounds__(kPassThreads) void convert(const __grid_constant__ ConvertParams params) {
   const Problem& p = params.problem;
+  const Axis& axis = params.of_keys ? p.keys : p.queries;
   chain_kernels();
-  const Work work = find_work<kStatsGranule>(params.schedule, p.queries, p.batch, blockIdx.x);
+  const Work work = find_work<kStatsGranule>(params.schedule, axis, p.batch, blockIdx.x);
   if (!work.exists) return;
-  const Sequence s{work.sequence, query_span(p, work.sequence)};
+  const Span span = params.of_keys ? key_span(p, work.sequence) : query_span(p, work.sequence);
   const int first = work.first + 16 * warp();
-  if (first >= s.q.length) return;
-  const float* pieces = dq_pieces(params, s, work.head, first);
-  for (int column = 0; column < p.head_dim; column += 32, pieces += 16 * 32) {
-    Accumulator<32> dq;
-    if (params.scratch.dq_vectors) {
+  if (first >= span.length) return;
+  const float* pieces = sum_pieces(params.from, axis, work.sequence, span, work.head, first);
+  for (int column = 0; column < params.width; column += 32, pieces += 16 * 32) {
+    Accumulator<32> sum;
+    if (params.from.vectors) {
       FA_UNROLL for (int i = 0; i < 4; ++i) {
         const auto [a, b, c, d] = reinterpret_cast<const float4*>(pieces)[32 * i + lane()];
-        float* x = dq.x + 4 * i;
+        float* x = sum.x + 4 * i;
         x[0] = a, x[1] = b, x[2] = c, x[3] = d;
       }
     } else {
-      FA_UNROLL for (int i = 0; i < 16; ++i) dq.x[i] = pieces[32 * i + lane()];
+      FA_UNROLL for (int i = 0; i < 16; ++i) sum.x[i] = pieces[32 * i + lane()];
     }
-    write_rows<T>(params.dq, s.q, work.head, first, column, p.head_dim, dq, p.scale);
+    write_rows<T>(params.to, span, work.head, first, column, params.width, sum, params.factor);
   }
 }
 

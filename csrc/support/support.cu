@@ -14,7 +14,7 @@ __global__ void zero_counter(int* counter) {
 
 template <class T, class Function>
 static void add(Role role, Function* function, int threads, int rows) {
-  register_kernel({.role = role,
+  register_kernel(Kernel{.role = role,
                    .function = reinterpret_cast<const void*>(function),
                    .element = kElementId<T>,
                    .threads = threads,
@@ -28,7 +28,7 @@ static bool add_all() {
   if constexpr (sizeof(T) == 2) {
     add<T>(Role::kMerge, merge<T>, 32 * kMergeRows, kMergeRows);
     add<T>(Role::kBackwardPrepare, prepare<T>, kPassThreads, kStatsGranule);
-    add<T>(Role::kBackwardFinish, finish<T>, kPassThreads, kStatsGranule);
+    add<T>(Role::kConvert, convert<T>, kPassThreads, kStatsGranule);
   }
   return true;
 }
