@@ -1,6 +1,8 @@
 """Small requests that between them reach every path of the kernels."""
 
 import math
+import random
+from functools import partial
 
 import torch
 
@@ -25,16 +27,16 @@ def packed(q_offsets, k_offsets, queries=40, keys=50, **options):
     return Request(q, k, v, cu_seqlens_q=ints(*q_offsets), cu_seqlens_k=ints(*k_offsets), **options)
 
 
-def cache(used, entries=None, room=24, queries=2, new=2, rotary_dim=0, **options):
+def cache(used, entries=None, room=24, queries=2, new=2, dim=16, rotary_dim=0, **options):
     """`entries` and `room` are the cache's first two axes, whether it is paged or not."""
     batch = len(used)
-    k, v = (randn(entries or batch, room, 2, 16) for _ in "kv")
+    k, v = (randn(entries or batch, room, 2, dim) for _ in "kv")
     if new is not None:
-        options |= {"k_new": randn(batch, new, 2, 16), "v_new": randn(batch, new, 2, 16)}
+        options |= {"k_new": randn(batch, new, 2, dim), "v_new": randn(batch, new, 2, dim)}
     if rotary_dim:
         angles = 6 * torch.rand(20, rotary_dim // 2)
         options |= {"rotary_cos": angles.cos().half(), "rotary_sin": angles.sin().half()}
-    return Request(randn(batch, queries, 4, 16), k, v, seqused_k=ints(*used), **options)
+    return Request(randn(batch, queries, 4, dim), k, v, seqused_k=ints(*used), **options)
 
 
 def nan_beside_the_sequence():
@@ -58,6 +60,14 @@ def packed_append():
     return request
 
 
+def random_geometry(seed):
+    rng = random.Random(seed)
+    batch = rng.randint(1, 3)
+    q_offsets, k_offsets = (sorted(rng.choices(range(n + 1), k=batch + 1)) for n in (40, 50))
+    left, right, chunk = (rng.choice((-1, -1, 0, 3, 17)) for _ in range(3))
+    return packed(q_offsets, k_offsets, window_left=left, window_right=right, chunk=chunk)
+
+
 TRAINING = {
     "several tiles and blocks": lambda: dense(70, 70, heads=1),
     "causal with three heads to a group": lambda: dense(30, 67, heads=3, window_right=0),
@@ -79,6 +89,7 @@ TRAINING = {
     ),
     "offsets out of range": lambda: packed((-5, 10, 2**31 - 1), (-(2**31), 30, 999)),
     "nan beside the sequence": nan_beside_the_sequence,
+    **{f"random geometry {seed}": partial(random_geometry, seed) for seed in range(4)},
 }
 
 INFERENCE = {

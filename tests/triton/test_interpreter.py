@@ -1,6 +1,5 @@
 """The kernels in Triton's interpreter, against the reference family."""
 
-import importlib.util
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -13,12 +12,11 @@ from flash_attn.core import execute
 from flash_attn.core.request import Backprop, Request
 from tests.triton.cases import INFERENCE, TRAINING, dense
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
-
 
 @pytest.fixture(scope="module")
 def interpreted():
     """Calls a function in a process of its own, as Triton reads the setting when it is imported."""
+    pytest.importorskip("triton", minversion="3.7")  # earlier interpreters fail under NumPy 2.4
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, initializer=start_interpreting) as pool:
         yield lambda function, *arguments: pool.submit(function, *arguments).result()

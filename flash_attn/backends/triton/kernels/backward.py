@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flash_attn.backends.triton.kernels.band import keys_seen, queries_seeing
+from flash_attn.backends.triton.kernels.band import blocks_in, keys_seen, queries_seeing
 from flash_attn.backends.triton.kernels.memory import Place, View, load, read, statistic, store
 from flash_attn.backends.triton.kernels.schedule import find_work, tile_rows
 from flash_attn.backends.triton.kernels.scores import Pairs, Scoring, drop, recompute
@@ -55,7 +55,8 @@ def backward_queries(
 
     band = keys_seen(scoring.window, sequence, queries)
     dq_sum = tl.zeros((owned, head_width), tl.float32)
-    for first in range(band.some.begin, band.some.end, streamed):
+    for step in range(blocks_in(band.some, streamed)):
+        first = band.some.begin + step * streamed
         keys = first + tl.arange(0, streamed)
         block = cache_place(layout, sequence.k, keys, work.head, keys < band.some.end)
         k, v = load(saved.k, block, head_width), load(saved.v, block, value_width)
@@ -88,7 +89,7 @@ def backward_keys(
     k, v = load(saved.k, rows, head_width), load(saved.v, rows, value_width)
 
     band = queries_seeing(scoring.window, sequence, keys)
-    blocks = tl.cdiv(tl.maximum(band.some.end - band.some.begin, 0), streamed)
+    blocks = blocks_in(band.some, streamed)
     dk_sum = tl.zeros((owned, head_width), tl.float32)
     dv_sum = tl.zeros((owned, value_width), tl.float32)
     for step in range(blocks * layout.group):  # one loop over all heads keeps the pipeline full

@@ -34,6 +34,12 @@ class Band(NamedTuple):
 
 
 @triton.jit
+def blocks_in(rows: Range, block: tl.constexpr) -> tl.tensor:
+    """Loops count these from zero: Triton 3.7 loses the alignment in one that starts elsewhere."""
+    return tl.cdiv(tl.maximum(rows.end - rows.begin, 0), block)
+
+
+@triton.jit
 def diagonal(sequence: Sequence, query: tl.tensor) -> tl.tensor:
     """The key that is level with a query, when the two are aligned at the bottom right."""
     return query + (sequence.k.length - sequence.q.length)

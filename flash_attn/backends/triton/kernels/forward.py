@@ -9,15 +9,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flash_attn.backends.triton.kernels.band import Range, hide, keys_seen
+from flash_attn.backends.triton.kernels.band import Range, blocks_in, hide, keys_seen
 from flash_attn.backends.triton.kernels.memory import (
     Place,
     View,
     load,
-    present,
     read,
     statistic,
     store,
+    write,
 )
 from flash_attn.backends.triton.kernels.schedule import find_work, tile_rows
 from flash_attn.backends.triton.kernels.scores import LOG2_E, Pairs, Scoring, drop, gain, score
@@ -64,7 +64,8 @@ def forward(
     peak = read(sinks, rows.head, rows.exists & sequence.real & (split == 0), -_INFINITY) * LOG2_E
     total = tl.where(peak > -_INFINITY, 1.0, 0.0)
     weighted = tl.zeros((owned, value_width), tl.float32)
-    for first in range(share.begin, share.end, streamed):
+    for step in range(blocks_in(share, streamed)):
+        first = share.begin + step * streamed
         keys = first + tl.arange(0, streamed)
         block = cache_place(layout, sequence.k, keys, work.head, keys < share.end)
         pairs = Pairs(sequence, rows.head[:, None], queries[:, None], keys[None, :])
@@ -108,7 +109,7 @@ def merge(
 
 @triton.jit
 def _share(keys: Range, split: tl.tensor, splits: tl.tensor, block: tl.constexpr) -> Range:
-    each = tl.cdiv(tl.cdiv(tl.maximum(keys.end - keys.begin, 0), block), splits) * block
+    each = tl.cdiv(blocks_in(keys, block), splits) * block
     begin = keys.begin + split * each
     return Range(begin, tl.minimum(begin + each, keys.end))
 
@@ -127,4 +128,4 @@ def _finish(
     total = tl.where(blind, 1.0, total)
     store(results.out, place, weighted * (1 / total)[:, None])
     lse = tl.where(blind, results.blind_lse, (peak + tl.log2(total)) * (1 / LOG2_E))
-    tl.store(results.lse + statistic(place, heads, rows), lse, place.exists & present(results.lse))
+    write(results.lse, statistic(place, heads, rows), place.exists, lse)

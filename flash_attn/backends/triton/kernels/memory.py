@@ -36,7 +36,12 @@ def present(array: tl.tensor) -> tl.tensor:
 @triton.jit
 def read(array: tl.tensor, index: tl.tensor, wanted: tl.tensor, default: tl.tensor) -> tl.tensor:
     """array[index] where it is wanted and the call has that array, else the default."""
-    return tl.load(array + index, wanted & present(array), default)
+    return tl.load(array + index, tl.where(present(array), wanted, False), default)
+
+
+@triton.jit
+def write(array: tl.tensor, index: tl.tensor, wanted: tl.tensor, values: tl.tensor) -> None:
+    tl.store(array + index, values, tl.where(present(array), wanted, False))
 
 
 @triton.jit
