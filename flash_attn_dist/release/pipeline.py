@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from flash_attn_dist.release.jobs import job_matrices
 from flash_attn_dist.release.matrix import Matrix, WheelSpec
 from flash_attn_dist.release.selection import named_wheel
 from flash_attn_dist.release.trial import try_cell
-from flash_attn_dist.release.wheels import describe, open_workshop
+from flash_attn_dist.release.wheels import open_workshop
 from flash_attn_dist.release.yaml_node import suggestion
 from flash_attn_dist.terminal import say
 
@@ -67,10 +66,9 @@ def gather(matrix: Matrix, wheels: Path, folder: Path) -> Manifest:
     passed = list(passed_wheels(matrix, wheels))
     out = ReleaseFolder(folder)
     out.prepare()
-    for spec in passed:
-        shutil.copy(wheels / spec.file, out.staging)
     with open_workshop(matrix, out.staging) as workshop:
-        return assemble(matrix, [describe(spec, out.staging) for spec in passed], workshop, out)
+        adopted = [workshop.adopt(wheels / spec.file, spec) for spec in passed]
+        return assemble(matrix, adopted, workshop, out)
 
 
 def passed_wheels(matrix: Matrix, wheels: Path) -> Iterator[WheelSpec]:

@@ -82,5 +82,5 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def release_summary(manifest: Manifest) -> str:
     lines = [f"{file.size / 1e6:6.1f} MB  {file.file}" for file in manifest.files]
     if manifest.unserved:
-        lines.append(f"{len(manifest.unserved)} cells are unserved; the manifest lists them.")
+        lines.append(f"Unserved cells, which the manifest lists: {len(manifest.unserved)}")
     return "\n".join(lines)

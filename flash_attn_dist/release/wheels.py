@@ -16,7 +16,12 @@ from flash_attn_dist.machine import Machine, probe
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.release import recipe
 from flash_attn_dist.release.audit import audit, insist
-from flash_attn_dist.release.audit_package import adapter_faults, label_faults
+from flash_attn_dist.release.audit_package import (
+    Package,
+    adapter_faults,
+    label_faults,
+    package_faults,
+)
 from flash_attn_dist.release.matrix import LOCAL, Matrix, WheelSpec
 from flash_attn_dist.release.selection import release_url
 from flash_attn_dist.release.source import Source, snapshot
@@ -43,7 +48,7 @@ class Workshop:
         kept = self.folder / spec.file
         if kept.is_file() and not audit(kept, spec, self.source.root):
             say(f"keeping {spec.file}")
-            return describe(spec, self.folder)
+            return _describe(spec, kept)
         settings = recipe.wheel_settings(spec)
         if spec.system and spec.nvcc:
             cross = not spec.system.hosts(self.machine)
@@ -60,6 +65,11 @@ class Workshop:
         """The wheel that `pip install .` would compile here, with the same settings."""
         with self._built(LOCAL, {**os.environ, **recipe.ALWAYS}) as wheel:
             return self._admit(wheel, _claim_of(wheel))
+
+    def adopt(self, wheel: Path, spec: WheelSpec) -> Wheel:
+        """Takes in a wheel that passed the audit on another machine, if it is of these sources."""
+        insist(wheel, package_faults(wheel.name, read_wheel(wheel), Package.of(self.source.root)))
+        return _describe(spec, Path(shutil.copy(wheel, self.folder)))
 
     def build_adapter(self) -> File:
         """The wheel of flash-attn-3."""
@@ -83,8 +93,7 @@ class Workshop:
 
     def _admit(self, wheel: Path, spec: WheelSpec) -> Wheel:
         insist(wheel, audit(wheel, spec, self.source.root))
-        shutil.copy(wheel, self.folder)
-        return describe(spec, self.folder)
+        return _describe(spec, Path(shutil.copy(wheel, self.folder)))
 
 
 @contextmanager
@@ -97,9 +106,8 @@ def open_workshop(matrix: Matrix, folder: Path) -> Iterator[Workshop]:
         yield Workshop(source, probe(), folder)
 
 
-def describe(spec: WheelSpec, folder: Path) -> Wheel:
-    """The manifest's entry for a wheel in this folder."""
-    path = folder / spec.file
+def _describe(spec: WheelSpec, path: Path) -> Wheel:
+    """The manifest's entry for a wheel."""
     return Wheel(spec.name, spec.index, File.of(path), _record_in(path))
 
 

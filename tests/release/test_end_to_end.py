@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -18,6 +19,12 @@ from tests.release.toy import make_releasable_toy
 pytestmark = pytest.mark.slow
 
 LIBRARY = "flash_attn_dist/libflash_attn.so"
+ROCM_MATRIX = """
+format: 1
+os: {linux-x86_64: ubuntu-24.04}
+wheels: {rocm: {serves: rocm}}
+torch: {2.9: {cuda: rocm6.4, python: 3.12}}
+"""
 
 
 def python(*arguments, cwd, **settings):
@@ -25,7 +32,9 @@ def python(*arguments, cwd, **settings):
     done = subprocess.run(
         [sys.executable, "-m", *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {name: str(value) for name, value in settings.items()},
+        env=os.environ
+        | {"GITHUB_REPOSITORY": ""}
+        | {name: str(value) for name, value in settings.items()},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -91,3 +100,14 @@ def test_a_failed_run_publishes_nothing_and_a_rerun_keeps_what_is_done(tmp_path)
     manifest = ReleaseFolder(out).manifest()
     assert [wheel.name for wheel in manifest.wheels] == ["rocm"]
     assert manifest.unserved and not any("rocm" in cell for cell in manifest.unserved)
+
+    # The hosted run's last step makes the same files of that wheel.
+    matrix = tmp_path / "rocm.yaml"
+    matrix.write_text(ROCM_MATRIX)
+    (out / "rocm_linux-x86_64_torch2.9_rocm6.4.passed").write_text(
+        manifest.wheels[0].content.sha256
+    )
+    gather = ("pipeline", "gather", "--matrix", matrix, "--wheels", out, "--out", tmp_path / "site")
+    status, output = python("flash_attn_dist", *gather, cwd=root)
+    assert status == 0, output
+    assert ReleaseFolder(tmp_path / "site").manifest() == replace(manifest, unserved=())
