@@ -1,10 +1,12 @@
 """The `triton` family: kernels that Triton compiles at first use, for AMD and NVIDIA GPUs."""
 
+import torch
 import triton
 from packaging.version import Version
 
-if Version(triton.__version__).release < (3, 3):  # the first whose kernels take tuples
-    raise ImportError(f"it needs Triton 3.3 (torch 2.7) or later, but this is {triton.__version__}")
+# Kernels take tuples since 3.3, but that release cannot compile a float16 product for sm_75.
+if Version(triton.__version__) < Version("3.3" if torch.version.hip else "3.4"):
+    raise ImportError(f"Triton {triton.__version__} is too old; ROCm needs 3.3 and CUDA 3.4")
 
 from flash_attn.backends.triton.backend import backward, forward
 

@@ -23,33 +23,94 @@ class Tiles(NamedTuple):
 
 
 # Each table goes by the width of a head.
+
+# Hopper and later data-centre GPUs. These were the fastest of those timed on an H100.
 _227_KB = {
-    64: Tiles(Tile(128, 64, 8, 3), Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(64, 64, 4, 3)),
-    128: Tiles(Tile(128, 128, 8, 3), Tile(16, 64, 4, 3), Tile(128, 64, 8, 3), Tile(128, 32, 8, 3)),
-    256: Tiles(
-        Tile(128, 64, 8, 2), Tile(16, 32, 4, 3), Tile(128, 32, 8, 3), Tile(128, 32, 8, 2), True
+    64: Tiles(
+        forward=Tile(128, 64, warps=8, stages=3),
+        decode=Tile(16, 64, warps=4, stages=3),
+        queries=Tile(128, 64, warps=8, stages=3),
+        keys=Tile(64, 64, warps=4, stages=3),
     ),
-}
-_99_KB = {
-    64: Tiles(Tile(128, 64, 4, 3), Tile(16, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 32, 4, 3)),
-    128: Tiles(Tile(128, 32, 8, 3), Tile(16, 64, 4, 3), Tile(64, 32, 4, 3), Tile(64, 32, 4, 2)),
-    256: Tiles(
-        Tile(64, 32, 4, 2), Tile(16, 32, 4, 3), Tile(64, 16, 4, 2), Tile(64, 16, 4, 2), True
-    ),
-}
-_64_KB = {
-    64: Tiles(Tile(64, 16, 4, 1), Tile(16, 32, 4, 1), Tile(32, 16, 4, 1), Tile(32, 16, 4, 1)),
     128: Tiles(
-        Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), Tile(32, 16, 4, 1), Tile(32, 16, 4, 1), True
+        forward=Tile(128, 128, warps=8, stages=3),
+        decode=Tile(16, 64, warps=4, stages=3),
+        queries=Tile(128, 64, warps=8, stages=3),
+        keys=Tile(128, 32, warps=8, stages=3),
     ),
     256: Tiles(
-        Tile(32, 16, 8, 1), Tile(16, 16, 8, 1), Tile(16, 16, 8, 1), Tile(16, 16, 8, 1), True
+        forward=Tile(128, 64, warps=8, stages=2),
+        decode=Tile(16, 32, warps=4, stages=3),
+        queries=Tile(128, 32, warps=8, stages=3),
+        keys=Tile(128, 32, warps=8, stages=2),
+        keys_twice=True,
     ),
 }
+# The other tables are untimed: they are large tiles that spill few registers or none.
+_99_KB = {
+    64: Tiles(
+        forward=Tile(128, 64, warps=4, stages=3),
+        decode=Tile(16, 64, warps=4, stages=3),
+        queries=Tile(64, 64, warps=4, stages=3),
+        keys=Tile(64, 32, warps=4, stages=3),
+    ),
+    128: Tiles(
+        forward=Tile(128, 32, warps=8, stages=3),
+        decode=Tile(16, 64, warps=4, stages=3),
+        queries=Tile(64, 32, warps=4, stages=3),
+        keys=Tile(64, 32, warps=4, stages=2),
+    ),
+    256: Tiles(
+        forward=Tile(64, 32, warps=4, stages=2),
+        decode=Tile(16, 32, warps=4, stages=3),
+        queries=Tile(64, 16, warps=4, stages=2),
+        keys=Tile(64, 16, warps=4, stages=2),
+        keys_twice=True,
+    ),
+}
+# Radeon GPUs and NVIDIA's before sm_80, whose lanes must hold whole rows of both operands.
+_64_KB = {
+    64: Tiles(
+        forward=Tile(64, 16, warps=4, stages=1),
+        decode=Tile(16, 32, warps=4, stages=1),
+        queries=Tile(32, 16, warps=4, stages=1),
+        keys=Tile(32, 16, warps=4, stages=1),
+    ),
+    128: Tiles(
+        forward=Tile(32, 16, warps=4, stages=1),
+        decode=Tile(16, 16, warps=4, stages=1),
+        queries=Tile(32, 16, warps=4, stages=1),
+        keys=Tile(32, 16, warps=4, stages=1),
+        keys_twice=True,
+    ),
+    256: Tiles(
+        forward=Tile(32, 16, warps=8, stages=1),
+        decode=Tile(16, 16, warps=8, stages=1),
+        queries=Tile(16, 16, warps=8, stages=1),
+        keys=Tile(16, 16, warps=8, stages=1),
+        keys_twice=True,
+    ),
+}
+# AMD Instinct: a wave has 64 lanes, each with 512 registers, but shared memory is only 64 KB.
 _WIDE_WAVES = {
-    64: Tiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 1), Tile(128, 32, 4, 1), Tile(128, 32, 4, 1)),
-    128: Tiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 1), Tile(128, 32, 4, 1), Tile(64, 32, 4, 1)),
-    256: Tiles(Tile(64, 32, 4, 1), Tile(16, 32, 4, 1), Tile(64, 32, 4, 1), Tile(64, 16, 4, 1)),
+    64: Tiles(
+        forward=Tile(128, 64, warps=4, stages=1),
+        decode=Tile(16, 64, warps=4, stages=1),
+        queries=Tile(128, 32, warps=4, stages=1),
+        keys=Tile(128, 32, warps=4, stages=1),
+    ),
+    128: Tiles(
+        forward=Tile(128, 64, warps=4, stages=1),
+        decode=Tile(16, 64, warps=4, stages=1),
+        queries=Tile(128, 32, warps=4, stages=1),
+        keys=Tile(64, 32, warps=4, stages=1),
+    ),
+    256: Tiles(
+        forward=Tile(64, 32, warps=4, stages=1),
+        decode=Tile(16, 32, warps=4, stages=1),
+        queries=Tile(64, 32, warps=4, stages=1),
+        keys=Tile(64, 16, warps=4, stages=1),
+    ),
 }
 
 
