@@ -28,12 +28,16 @@ PYPI_TOOLKIT = Toolkit(
 _NVCC_PARTS = ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
 
 
+def _installed(name: str) -> metadata.Distribution | None:
+    """Inside a hook, newer pips answer every name with the source tree's own egg-info first."""
+    found = metadata.distributions(name=name)
+    return next((d for d in found if (d.name or "").lower().replace("_", "-") == name), None)
+
+
 def _version(name: str) -> tuple[int, ...]:
     """The installed release, or nothing."""
-    try:
-        return _numbers(metadata.version(name))
-    except metadata.PackageNotFoundError:
-        return ()
+    distribution = _installed(name)
+    return _numbers(distribution.version) if distribution else ()
 
 
 def _numbers(version: str) -> tuple[int, ...]:
@@ -76,9 +80,10 @@ def find_cutlass(settings: Settings) -> Path | None:
             fix="set it to a checkout of CUTLASS 4.2, or unset it",
         )
     name, _, version = CUTLASS.partition("==")
-    if _version(name) != _numbers(version):
+    cutlass = _installed(name)
+    if cutlass is None or cutlass.version != version:
         return None
-    return Path(str(metadata.distribution(name).locate_file("cutlass_library/source/include")))
+    return Path(str(cutlass.locate_file("cutlass_library/source/include")))
 
 
 def insist_on(missing: Sequence[str]) -> None:
