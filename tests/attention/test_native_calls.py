@@ -96,6 +96,15 @@ def test_repeated_call_follows_addresses_and_stream(mock, monkeypatch):
     assert torch.equal(flash_attn.flash_attn_func(shifted, k, v, causal=True), shifted)
 
 
+def test_repeated_call_keeps_the_host_memory_that_it_points_to(mock):
+    q = randn(1, 5, 2, 16, dtype=torch.float8_e4m3fn)
+    execute.forward(Request(q, q, q))
+    _litter = [ctypes.create_string_buffer(b"\1" * 71) for _ in range(1000)]
+    execute.forward(Request(q, q, q))
+    nothing = torch.empty_strided((0, 0), (0, 0))
+    mock.saw(descale0=nothing, descale1=nothing, descale2=nothing)
+
+
 def test_signature_overlooks_no_field():
     q = randn(1, 2, 2, 16)
     without_effect = {"deterministic", "rotary_interleaved", "max_seqlen_q", "max_seqlen_k"}

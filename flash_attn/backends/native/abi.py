@@ -107,8 +107,8 @@ def forward_call(
 class Template:
     """An fa_forward_call, to be made again with other addresses on the stream of that time."""
 
-    def __init__(self, call: bytes) -> None:
-        self._parts = _TEMPLATE.unpack(call)
+    def __init__(self, call: bytes, held: object) -> None:
+        self._parts, self._held = _TEMPLATE.unpack(call), held
 
     def fill(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None) -> bytes:
         """The call for these tensors, which are laid out as the first ones were."""

@@ -32,16 +32,16 @@ class Native:
     ) -> Launch | None:
         """See `Backend`."""
         try:
-            call, _held = abi.forward_call(request, sizes, self._family, out, lse)
+            call, held = abi.forward_call(request, sizes, self._family, out, lse)
         except LayoutError:
             staging = Staging(request, sizes)
             out = staging.output(out)
-            call, _held = abi.forward_call(staging.request, staging.sizes, self._family, out, lse)
+            call, held = abi.forward_call(staging.request, staging.sizes, self._family, out, lse)
             self._forward.launch(call)
             staging.write_back()
             return None
         self._forward.launch(call)
-        return partial(self._again, abi.Template(call))
+        return partial(self._again, abi.Template(call, held))
 
     def _again(
         self,
