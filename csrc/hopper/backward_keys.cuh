@@ -140,7 +140,8 @@ struct BackwardKeys : V {
   struct NoDq {
     struct Storage {};
   };
-  struct Storage : std::conditional_t<Fused, FusedDq<typename V::Element, V::kHeadDim, kQueries>, NoDq>::Storage {
+  struct Storage : std::conditional_t<Fused, FusedDq<typename V::Element, V::kHeadDim, kQueries>,
+                                      NoDq>::Storage {
     Tiles tiles;
 
     FA_DEVICE void initialise() { tiles.initialise(8); }

@@ -16,7 +16,8 @@ struct BackwardQueries : V {
   using T = typename V::Element;
   static constexpr QueriesTile kTile = queries_tile(V::kHeadDim, V::kModified);
   static constexpr int kQueries = 128, kKeys = kTile.keys, kThreads = 384;
-  static constexpr int kKStages = kTile.k_stages, kVStages = kTile.v_stages, kQStages = kTile.q_stages;
+  static constexpr int kKStages = kTile.k_stages, kVStages = kTile.v_stages,
+                       kQStages = kTile.q_stages;
 
   struct Storage {
     TileOf<T, 64, V::kHeadDim> q[2][kQStages];
@@ -54,20 +55,25 @@ FA_DEVICE void load_for_queries(const BackwardParams& params, const TensorMaps& 
     Writer ring(shared.k_gates);
     lead_jobs(
         shared.queue, params.schedule,
-        [&](int index) { return plan_query_job<C::kQueries, C::kKeys>(p, params.schedule, index, 1, 1); },
+        [&](int index) {
+          return plan_query_job<C::kQueries, C::kKeys>(p, params.schedule, index, 1, 1);
+        },
         [&](const Job& job) { stream(job, ring, shared.k, {maps.k, p.k}); });
   } else if (own_warp == 1) {
     Writer ring(shared.v_gates);
     follow_jobs(shared.queue, [&](const Job& job) { stream(job, ring, shared.v, {maps.v, p.v}); });
   } else if (own_warp == 2) {
-    follow_jobs(shared.queue, query_loader<T>(params.schedule, {maps.q, p.q}, shared.q, shared.q_gates));
+    follow_jobs(shared.queue,
+                query_loader<T>(params.schedule, {maps.q, p.q}, shared.q, shared.q_gates));
   } else {
-    follow_jobs(shared.queue, query_loader<T>(params.schedule, {maps.out, params.dout}, shared.dout, shared.dout_gates));
+    follow_jobs(shared.queue, query_loader<T>(params.schedule, {maps.out, params.dout}, shared.dout,
+                                              shared.dout_gates));
   }
 }
 
 template <class C>
-FA_DEVICE void compute_queries(const BackwardParams& params, typename C::Storage& shared, int index) {
+FA_DEVICE void compute_queries(const BackwardParams& params, typename C::Storage& shared,
+                               int index) {
   using T = typename C::Element;
   const Problem& p = params.problem;
   Reader q(shared.q_gates[index]);
@@ -91,7 +97,8 @@ FA_DEVICE void compute_queries(const BackwardParams& params, typename C::Storage
     }
     for (; left > 0; --left, key += C::kKeys) {
       Accumulator<C::kKeys> scores, grads;
-      start_product<T, C::kHeadDim>(scores, rows(shared.q[index][q.stage()]), rows(shared.k[k.wait()]));
+      start_product<T, C::kHeadDim>(scores, rows(shared.q[index][q.stage()]),
+                                    rows(shared.k[k.wait()]));
       start_product<T, C::kValueDim>(grads, rows(shared.dout[index][0]), rows(shared.v[v.wait()]));
       if constexpr (!C::kModified) {
         finish<1>(scores);
@@ -116,8 +123,9 @@ FA_DEVICE void compute_queries(const BackwardParams& params, typename C::Storage
 }
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads, 1) void backward_queries(
-    const __grid_constant__ BackwardParams params, const __grid_constant__ TensorMaps maps) {
+__global__ __launch_bounds__(C::kThreads,
+                             1) void backward_queries(const __grid_constant__ BackwardParams params,
+                                                      const __grid_constant__ TensorMaps maps) {
   auto& shared = shared_storage<typename C::Storage>();
   if (threadIdx.x == 0) shared.initialise();
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.out);

@@ -1,5 +1,6 @@
 // dK and dV for head sizes above 128, where one warpgroup's registers cannot hold both. The two
-// warpgroups share 64 keys: one computes P and dV, and hands P to the other, which computes dS and dK.
+// warpgroups share 64 keys: one computes P and dV, and hands P to the other, which computes dS and
+// dK.
 #pragma once
 
 #include "hopper/key_jobs.cuh"
@@ -59,7 +60,8 @@ struct BackwardWideKeys : V {
         finish<0>(dv);
         dout.release();
       }
-      write_key_rows<T, KeyGradient::kDv>(params, job.sequence, job.head, job.first + warp() % 4 * 16, 0, dv);
+      write_key_rows<T, KeyGradient::kDv>(params, job.sequence, job.head,
+                                          job.first + warp() % 4 * 16, 0, dv);
     });
   }
 
@@ -97,7 +99,8 @@ struct BackwardWideKeys : V {
         finish<0>(dk);
         q.release();
       }
-      write_key_rows<T, KeyGradient::kDk>(params, job.sequence, job.head, job.first + warp() % 4 * 16, 0, dk);
+      write_key_rows<T, KeyGradient::kDk>(params, job.sequence, job.head,
+                                          job.first + warp() % 4 * 16, 0, dk);
     });
   }
 

@@ -1,7 +1,7 @@
-// The Hopper forward. Each step starts Q K^T of one block and P V of the block before, and does the
-// softmax while the second runs. Warpgroups take turns to start their products, so that one's
-// softmax meets another's products. The steps run on across jobs: a job's first Q K^T goes with the
-// last P V of the job before, so short sequences never drain the tensor cores.
+// The Hopper forward. Each step does Q K^T and the softmax of one block, and P V of the block
+// before. Warpgroups take turns to start their products, so that one's softmax meets another's
+// products. The steps run on across jobs: a job's first Q K^T goes with the last P V of the job
+// before, so short sequences never drain the tensor cores.
 #include "hopper/forward_loads.cuh"
 #include "shared/instances.cuh"
 #include "shared/output.cuh"
@@ -28,53 +28,76 @@ class ForwardWarpgroup {
     if (!take_job()) return;
     if (index_ == C::kWarpgroups - 1) pass_turn();
     out_.fill(0);
-    Scores scores;
-    start_scores<true>(scores);
-    pass_turn();
-    set_up_rows();
-    finish<0>(scores);
-    take_softmax<true>(scores);
-    if (blocks_left_ > 0) k_.wait();
-    weights_ = to_operand<T>(scores);
+    step_without_values<true>();
+    if (kOverlapped && blocks_left_ > 0) k_.wait();
 
     while (true) {
       while (blocks_left_ > 0) step();
       const int finished = job_;
-      if (!take_job()) {
-        start_values();
-        const RowEnds ends = end_rows(finished);
-        finish<0>(out_);
-        return write(finished, ends);
-      }
+      if (!take_job()) return end_job(finished);
       step_into_job(finished);
     }
   }
 
  private:
-  FA_DEVICE void step() {
+  static constexpr bool kOverlapped = C::kOrder == Order::kOverlapped;
+  static constexpr bool kSequential = C::kOrder == Order::kSequential;
+
+  template <bool NewJob>
+  FA_DEVICE void step_without_values() {
     Scores scores;
-    start_scores<false>(scores);
-    start_values();
+    start_scores<NewJob>(scores);
     pass_turn();
-    finish<1>(scores);
-    take_softmax<false>(scores);
-    finish_values();
+    if (NewJob) set_up_rows();
+    finish<0>(scores);
+    take_softmax<NewJob>(scores);
     weights_ = to_operand<T>(scores);
   }
 
+  FA_DEVICE void step() {
+    if constexpr (kSequential) {
+      start_values();
+      finish_values();
+      step_without_values<false>();
+    } else {
+      Scores scores;
+      start_scores<false>(scores);
+      start_values();
+      pass_turn();
+      finish<1>(scores);
+      take_softmax<false>(scores);
+      finish_values();
+      weights_ = to_operand<T>(scores);
+    }
+  }
+
   FA_DEVICE void step_into_job(int finished) {
-    Scores scores;
-    start_scores<true>(scores);
+    if constexpr (kSequential) {
+      end_job(finished);
+      out_.fill(0);
+      step_without_values<true>();
+    } else {
+      Scores scores;
+      start_scores<true>(scores);
+      start_values();
+      pass_turn();
+      const RowEnds ends = end_rows(finished);
+      set_up_rows();
+      finish<1>(scores);
+      take_softmax<true>(scores);
+      finish_values();
+      weights_ = to_operand<T>(scores);
+      write(finished, ends);
+      out_.fill(0);
+    }
+  }
+
+  FA_DEVICE void end_job(int slot) {
     start_values();
-    pass_turn();
-    const RowEnds ends = end_rows(finished);
-    set_up_rows();
-    finish<1>(scores);
-    take_softmax<true>(scores);
-    finish_values();
-    weights_ = to_operand<T>(scores);
-    write(finished, ends);
-    out_.fill(0);
+    const RowEnds ends = end_rows(slot);
+    finish<0>(out_);
+    v_.release();
+    write(slot, ends);
   }
 
   FA_DEVICE bool take_job() {
@@ -85,12 +108,6 @@ class ForwardWarpgroup {
     return blocks_left_ > 0;
   }
 
-  FA_DEVICE float descale(const Descale& by, const Job& job) const {
-    const Problem& p = params_.problem;
-    if (!C::kFp8 || !by.data || is_filler(job.sequence.index, p.batch)) return 1;
-    return by.data[job.sequence.index * by.batch_stride + p.group.divide(job.head) * by.head_stride];
-  }
-
   FA_DEVICE void set_up_rows() {
     const Job& job = shared_.queue.jobs[job_];
     const Band band(params_.problem, job.sequence);
@@ -98,31 +115,36 @@ class ForwardWarpgroup {
     QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
     mask_ = query_mask(band, own);
     softmax_ = {};
-    descale_ = descale(params_.q_descale, job) * descale(params_.k_descale, job);
   }
 
   FA_DEVICE void pass_turn() const {
     if (C::kTurns) arrive(index_ + 1 == C::kWarpgroups ? 1 : index_ + 2);
   }
 
+  // The softmax needs a positive scale, whatever the descales hold, so Q takes their sign.
+  template <class AnyTile>
+  FA_DEVICE void take_scale(AnyTile& q) {
+    const float scale = __shfl_sync(kAllLanes, shared_.queue.jobs[job_].scale, 0);
+    scale_ = fmaxf(fabsf(scale), FLT_MIN);
+    if (!(scale < 0)) return;
+    FA_ROLLED for (int i = 0; i < sizeof q / 4; i += 128) {
+      reinterpret_cast<uint32_t*>(&q)[i + threadIdx.x % 128] ^= 0x80808080;
+    }
+    publish_to_async_units();
+    meet_in_warpgroup(C::kWarpgroups + 1 + index_);
+  }
+
   template <bool NewJob>
   FA_DEVICE void start_scores(Scores& scores) {
     auto& q = shared_.q[index_][NewJob ? q_.wait() : q_.stage()];
-    if constexpr (NewJob && C::kQInRegisters) {
-      load_operand(q_operand_, q, threadIdx.x / 32 % 4 * 16);
-    }
-    const auto keys = rows(shared_.k[NewJob || !C::kOverlap ? k_.wait() : k_.stage()]);
+    if constexpr (NewJob && C::kFp8) take_scale(q);
+    const auto keys = rows(shared_.k[NewJob || !kOverlapped ? k_.wait() : k_.stage()]);
     if (C::kTurns) meet(index_ + 1);
-    if constexpr (C::kQInRegisters) {
-      start_product<T, C::kHeadDim>(scores, q_operand_, keys);
-      if (NewJob) q_.release();
-    } else {
-      start_product<T, C::kHeadDim>(scores, rows(q), keys);
-    }
+    start_product<T, C::kHeadDim>(scores, rows(q), keys);
   }
 
   FA_DEVICE void start_values() {
-    correction_.apply(out_);
+    if (correction_due_) correction_.apply(out_);
     if constexpr (C::kFp8) {
       start_adding<T, C::kKeys>(out_, weights_, rows(shared_.v_transposed[v_.wait()]));
     } else {
@@ -133,36 +155,38 @@ class ForwardWarpgroup {
   FA_DEVICE void finish_values() {
     // Waiting for K here, though it is needed only later, ends the basic block. Otherwise ptxas
     // moves the wait for P V above the softmax, and the two no longer overlap.
-    if (C::kOverlap && blocks_left_ > 0) k_.wait();
+    if (kOverlapped && blocks_left_ > 0) k_.wait();
     finish<0>(out_);
     v_.release();
   }
 
   template <bool NewJob>
   FA_DEVICE void take_softmax(Scores& scores) {
-    const Problem& p = params_.problem;
     k_.release();
-    if (--blocks_left_ == 0 && !C::kQInRegisters) q_.release();
-    float scale = p.scale * (C::kFp8 ? descale_ : 1);
+    if (--blocks_left_ == 0) q_.release();
+    float scale = C::kFp8 ? scale_ : params_.problem.scale;
     if constexpr (C::kModified) {
-      const Softcap cap(scale, p.modifiers.softcap);
+      const Softcap cap(scale, params_.problem.modifiers.softcap);
       scores.each([&](float& x, int, int) { x = fast_tanh(x * cap.inner); });
       scale = cap.outer;
-    } else if constexpr (C::kFp8) {
-      // The softmax needs a positive scale, whatever the descales hold.
-      if (__any_sync(kAllLanes, scale < 0)) scores.each([](float& x, int, int) { x = -x; });
-      scale = fmaxf(fabsf(scale * kLog2e), FLT_MIN);
     } else {
       scale *= kLog2e;
     }
     mask_.apply(scores, key_);
     key_ += C::kKeys;
     constexpr int kHeadroom = C::kFp8 ? 6 : 0, kCeiling = C::kFp8 ? 8 : 4;  // e4m3 ends at 448
+    correction_due_ = false;
     if constexpr (NewJob) {
       softmax_.update<kHeadroom>(scores, scale);
-      correction_.needed = false;
     } else {
-      correction_ = softmax_.update_lazily<kHeadroom, kCeiling>(scores, scale);
+      softmax_.update_lazily<kHeadroom, kCeiling>(scores, scale, [&](const RowFactors& factors) {
+        if constexpr (kSequential) {
+          factors.apply(out_);
+        } else {  // P V is still running
+          correction_due_ = true;
+          correction_ = factors;
+        }
+      });
     }
     pin(scores);
   }
@@ -173,7 +197,7 @@ class ForwardWarpgroup {
     const Job& job = shared_.queue.jobs[slot];
     QueryRow own[2];
     QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
-    return {params_, job.sequence, part_of(job), own, softmax_, descale(params_.v_descale, job)};
+    return {params_, job.sequence, part_of(job), own, softmax_, C::kFp8 ? job.gain : 1};
   }
 
   FA_DEVICE void write(int slot, const RowEnds& ends) {
@@ -187,7 +211,8 @@ class ForwardWarpgroup {
       ends.write_part(params_, job.sequence.q, part_of(job), own, out_);
     } else {
       ends.normaliser.apply(out_);
-      store_operand(shared_.out[index_][staged_.wait()], threadIdx.x / 32 % 4 * 16, to_operand<T>(out_));
+      store_operand(shared_.out[index_][staged_.wait()], threadIdx.x / 32 % 4 * 16,
+                    to_operand<T>(out_));
       staged_.publish();
     }
     __syncwarp();
@@ -203,31 +228,40 @@ class ForwardWarpgroup {
   Writer<1> staged_;
 
   int job_, key_, blocks_left_;
-  float descale_;
+  float scale_;  // of FP8
   RowMask mask_;
   Softmax softmax_;
-  Correction correction_;
-  OperandOf<T, C::kHeadDim> q_operand_;
+  bool correction_due_;
+  RowFactors correction_;  // for the output so far, if the rows' reference points have moved
   OperandOf<T, C::kKeys> weights_;
   Accumulator<C::kValueDim> out_;
 };
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads, 1) void forward(const __grid_constant__ ForwardParams params,
-                                                          const __grid_constant__ TensorMaps maps) {
+__global__ __launch_bounds__(C::kThreads,
+                             1) void forward(const __grid_constant__ ForwardParams params,
+                                             const __grid_constant__ TensorMaps maps) {
   auto& shared = shared_storage<typename C::Storage>();
-  if (threadIdx.x == 0) shared.initialise();
+  if (threadIdx.x == 0) shared.initialise(C::kTakesTransposed && params.transposed_v.data);
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v);
   // With a counter, the kernel before this one only zeroes it, and the leading warp waits for that.
   if (!params.schedule.counter) wait_for_previous_kernel();
   let_next_kernel_start();
-  specialise<C::kWarpgroups, C::kFp8 && C::kHeadDim < 256 ? 40 : 24>([&](int own_warp) { load_forward<C>(params, maps, shared, own_warp); },
+  specialise<C::kWarpgroups>([&](int own_warp) { load_forward<C>(params, maps, shared, own_warp); },
                              [&](int index) { ForwardWarpgroup<C>(params, shared, index).run(); });
 }
 
 template <class V>
 struct ForwardKernels {
-  static void add() { add_kernel<Forward<V>>(Role::kHopperForward, forward<Forward<V>>); }
+  static void add() {
+    add_kernel<Forward<V>>(Role::kHopperForward, forward<Forward<V>>);
+    if constexpr (has_tall_tile(V::kHeadDim) && !Forward<V>::kFp8 && !V::kModified) {
+      add_kernel<Forward<V, true>>(Role::kHopperForward, forward<Forward<V, true>>);
+    }
+    if constexpr (Forward<V>::kTakesTransposed && !V::kModified) {
+      add_kernel<TransposeValues<V>>(Role::kHopperTranspose, transpose_ahead<TransposeValues<V>>);
+    }
+  }
 };
 
 static const bool kAdded = add_variants<ForwardKernels>();

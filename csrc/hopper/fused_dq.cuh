@@ -7,7 +7,6 @@
 
 #include "hopper/key_jobs.cuh"
 
-#define FA_DIRECT 0
 namespace fa::hopper {
 
 template <class T, int HeadDim, int Queries>
@@ -42,20 +41,13 @@ class FusedDq {
 
   template <class KeyTile>
   FA_DEVICE void start(Accumulator<64>& dq, const KeyTile& k) const {
-    start_product<T, 128>(dq, columns(shared_.ds[reader_.wait()], query_half_), columns(k, dim_half_));
+    start_product<T, 128>(dq, columns(shared_.ds[reader_.wait()], query_half_),
+                          columns(k, dim_half_));
   }
 
   // Adds the finished product of the step at `place`.
   FA_DEVICE void add(const Sum& sum, const Accumulator<64>& dq, QueryRow place) {
     reader_.release();
-    if (FA_DIRECT) {
-      const float* x = dq.x;
-      float* pieces = origin_ + (place.head * sum.rows + place.position) * HeadDim;
-      if (place.position < rows_)
-        FA_UNROLL for (int i = 0; i < 8; ++i)
-          asm volatile("red.global.add.v4.f32 [%0], {%1,%2,%3,%4};" :: "l"(pieces + 128 * i + 4 * lane()), "f"(x[4 * i]), "f"(x[4 * i + 1]), "f"(x[4 * i + 2]), "f"(x[4 * i + 3]) : "memory");
-      return;
-    }
     auto& staged = shared_.staged[warp_];
     drain();
     FA_UNROLL for (int i = 0; i < 8; ++i) {

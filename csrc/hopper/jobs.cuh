@@ -19,6 +19,7 @@ struct Job {
   int first;  // position of the tile
   Blocks blocks;
   int split;
+  float scale, gain;  // of an FP8 forward's products and output, with the descales
 };
 
 struct JobQueue {
@@ -62,20 +63,24 @@ FA_DEVICE void follow_jobs(JobQueue& queue, Serve serve) {
 }
 
 // Runs load(warp) in the first warpgroup and compute(index) in the Warpgroups after it.
-template <int Warpgroups, int LoadRegisters = 24, class Load, class Compute>
+template <int Warpgroups, class Load, class Compute>
 FA_DEVICE void specialise(Load load, Compute compute) {
   __syncthreads();
   if (const int own = warp(); own < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<Warpgroups == 2 ? LoadRegisters : 32>();
+    cutlass::arch::warpgroup_reg_dealloc<Warpgroups == 2 ? 24 : 32>();
     load(own);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<Warpgroups == 2 ? 252 - LoadRegisters / 2 : 160>();
+    cutlass::arch::warpgroup_reg_alloc<Warpgroups == 2 ? 240 : 160>();
     compute(own / 4 - 1);
   }
 }
 
 // The row of a warpgroup's 64 that is this thread's `r`th.
-FA_DEVICE int warpgroup_row(int r) { return threadIdx.x / 32 % 4 * 16 + fragment_row(r); }
+FA_DEVICE int warpgroup_row(int r) {
+  unsigned thread;  // read anew each time, so that nothing derived from it is kept in a register
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread / 32 % 4 * 16 + thread % 32 / 4 + 8 * r;
+}
 
 // A query tile folds in `pack` heads, a power of two: each warpgroup's 64 rows hold the same few
 // positions of one head after another. Fewer positions waste less on ragged ends.
@@ -86,8 +91,9 @@ struct QueryTile {
   FA_DEVICE int first_of(int warpgroup) const { return job.first + (warpgroup * 64 >> pack.shift); }
 
   FA_DEVICE void own_rows(QueryRow (&rows)[2], int warpgroup) const {
+    const int first = warpgroup_row(0);
     FA_UNROLL for (int r = 0; r < 2; ++r) {
-      const int spread = warpgroup_row(r) << pack.shift;
+      const int spread = (first + 8 * r) << pack.shift;
       rows[r] = {first_of(warpgroup) + (spread % 64 >> pack.shift), job.head + spread / 64};
     }
   }
@@ -95,7 +101,8 @@ struct QueryTile {
 
 // Loads each job's rows of Q or dO, into a ring for each warpgroup.
 template <class T, class AnyTile, int Warpgroups, int Stages>
-FA_DEVICE auto query_loader(const Schedule& schedule, Mapped from, AnyTile (&tiles)[Warpgroups][Stages],
+FA_DEVICE auto query_loader(const Schedule& schedule, Mapped from,
+                            AnyTile (&tiles)[Warpgroups][Stages],
                             Gates<Stages> (&gates)[Warpgroups]) {
   return [&, from, loaded = 0](const Job& job) mutable {
     if (job.blocks.count == 0) return;

@@ -39,8 +39,7 @@ struct KeyTiles {
 template <int Queries>
 class QueryWalk {
  public:
-  FA_DEVICE QueryWalk(const BackwardParams& params, const Job& job)
- : members_(params.members) {
+  FA_DEVICE QueryWalk(const BackwardParams& params, const Job& job) : members_(params.members) {
     left_ = uniform(job.blocks.count) * members_;
     position_ = uniform(job.blocks.begin + (job.blocks.count - 1) * Queries);
   }
@@ -73,7 +72,8 @@ FA_DEVICE Job plan_key_job(const BackwardParams& params, int index) {
   if (!work.exists) return {};
   const Sequence s = find_sequence(p, work.sequence);
   const Range queries = Band(p, s).queries_of(Range{work.first, work.first + Keys});
-  return {work.first < s.k.length, s, work.head * params.members, work.first, Blocks::covering<Queries>(queries)};
+  return {work.first < s.k.length, s, work.head * params.members, work.first,
+          Blocks::covering<Queries>(queries)};
 }
 
 // The queries that see a thread's two keys, in a warpgroup's 64 from `first`.
@@ -107,11 +107,14 @@ FA_DEVICE void load_for_keys(const BackwardParams& params, const TensorMaps& map
     lead_jobs(
         shared.queue, params.schedule,
         [&](int index) { return plan_key_job<C::kQueries, C::kKeys>(params, index); },
-        [&](const Job& job) { stream(job, ring, shared.q, {maps.q, p.q}, shared.lse, params.scratch.lse); });
+        [&](const Job& job) {
+          stream(job, ring, shared.q, {maps.q, p.q}, shared.lse, params.scratch.lse);
+        });
   } else if (own_warp == 1) {
     Writer ring(shared.dout_gates);
     follow_jobs(shared.queue, [&](const Job& job) {
-      stream(job, ring, shared.dout, {maps.out, params.dout}, shared.minus_delta, params.scratch.minus_delta);
+      stream(job, ring, shared.dout, {maps.out, params.dout}, shared.minus_delta,
+             params.scratch.minus_delta);
     });
   } else if (own_warp == 2) {
     keep(shared.k_gates, shared.k, {maps.k, p.k});
@@ -122,8 +125,9 @@ FA_DEVICE void load_for_keys(const BackwardParams& params, const TensorMaps& map
 
 // C::compute(params, storage, warpgroup) does the arithmetic.
 template <class C>
-__global__ __launch_bounds__(C::kThreads, 1) void backward_keys(
-    const __grid_constant__ BackwardParams params, const __grid_constant__ TensorMaps maps) {
+__global__ __launch_bounds__(C::kThreads,
+                             1) void backward_keys(const __grid_constant__ BackwardParams params,
+                                                   const __grid_constant__ TensorMaps maps) {
   auto& shared = shared_storage<typename C::Storage>();
   if (threadIdx.x == 0) shared.initialise();
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.out);

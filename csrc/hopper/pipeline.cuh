@@ -11,11 +11,19 @@ namespace fa::hopper {
 FA_DEVICE void order_memory() { asm volatile("" ::: "memory"); }
 
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
-FA_DEVICE void publish_to_async_units() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+FA_DEVICE void publish_to_async_units() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // Two warpgroups meet at a named barrier; one that only arrives does not wait.
 FA_DEVICE void meet(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
-FA_DEVICE void arrive(int barrier) { asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory"); }
+FA_DEVICE void arrive(int barrier) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory");
+}
+
+FA_DEVICE void meet_in_warpgroup(int barrier) {
+  asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory");
+}
 
 // One lane arrives for its warp.
 FA_DEVICE void arrive_once(uint64_t& barrier) {
@@ -39,7 +47,8 @@ struct Gates {
 template <int Stages>
 class Cursor {
  public:
-  FA_DEVICE Cursor(Gates<Stages>& gates, unsigned passed) : gates_(gates), count_(passed % (2 * Stages)) {}
+  FA_DEVICE Cursor(Gates<Stages>& gates, unsigned passed)
+      : gates_(gates), count_(passed % (2 * Stages)) {}
 
   FA_DEVICE int stage() const { return kPowerOfTwo ? count_ % Stages : count_ - lap() * Stages; }
 

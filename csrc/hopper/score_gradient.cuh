@@ -22,8 +22,8 @@ FA_DEVICE void to_weights(const Problem& p, Accumulator<N>& scores, const RowMas
   exponentiate(scores, p.scale * kLog2e, mask, first, lse);
 }
 
-// From dO V^T - delta to dS, less the scale. `scores` are weights by now; under a softcap they are still
-// products, whose derivative is needed first, and become weights here.
+// From dO V^T - delta to dS, less the scale. `scores` are weights by now; under a softcap they are
+// still products, whose derivative is needed first, and become weights here.
 template <bool Capped, int N, class Lse>
 FA_DEVICE void to_score_gradients(const Problem& p, Accumulator<N>& scores, Accumulator<N>& grads,
                                   const RowMask& mask, int first, const Lse& lse) {
@@ -65,7 +65,9 @@ template <int N>
 FA_DEVICE void load_into_rows(Accumulator<N>& to, const float* values) {
   const uint32_t own = cute::cast_smem_ptr_to_uint(values + fragment_column(0));
   FA_UNROLL for (int i = 0; i < N / 2; i += 2) {
-    asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];" : "=f"(to.x[i]), "=f"(to.x[i + 1]) : "r"(own + i / 4 * 32));
+    asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
+                 : "=f"(to.x[i]), "=f"(to.x[i + 1])
+                 : "r"(own + i / 4 * 32));
   }
   pin(to);
 }

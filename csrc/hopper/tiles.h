@@ -3,28 +3,64 @@
 
 namespace fa::hopper {
 
+// How a step of the forward orders Q K^T of one block, P V of the block before, and the softmax.
+enum class Order {
+  kOverlapped,  // the softmax runs during P V
+  kPaired,      // both products start together, and the other warpgroups cover the softmax
+  kSequential,  // P V ends first, so P and the scores can share registers
+};
+
 struct ForwardTile {
   int warpgroups, keys;
-  int stages;           // of K, and of V
-  int q_stages;         // two let the next job's Q load early
-  bool q_in_registers;  // which does that too, and spares shared-memory bandwidth
-  bool stages_output;
-  bool overlap = true;
-  bool turns = true;
+  int stages;    // of K, and of V
+  int q_stages;  // two let the next job's Q load early
+  Order order;
+  bool stages_output;  // through shared memory, for TMA to write
+  bool turns = true;   // warpgroups start their products in a fixed order
 };
+
+// These sizes have a second, tall tile. Its third warpgroup hides more of the softmax and of the
+// work between jobs, but it wastes more at a ragged or causal edge.
+constexpr bool has_tall_tile(int dim) { return dim == 96 || dim == 128; }
+
+constexpr ForwardTile tall_forward_tile(int dim) {
+  return {.warpgroups = 3,
+          .keys = dim <= 96 ? 96 : 128,
+          .stages = 2,
+          .q_stages = 1,
+          .order = dim <= 96 ? Order::kPaired : Order::kSequential,
+          .stages_output = true};
+}
 
 constexpr ForwardTile forward_tile(int dim, int value_dim) {
   // Three warpgroups: at this size softmax, not the matrix product, is the limit.
-  if (dim <= 64) return {.warpgroups = 3, .keys = 128, .stages = 4, .q_stages = 2, .stages_output = true, .overlap = false};
-  if (dim <= 128) return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 2, .stages_output = true};
+  if (dim <= 64) {
+    return {.warpgroups = 3,
+            .keys = 128,
+            .stages = 4,
+            .q_stages = 2,
+            .order = Order::kPaired,
+            .stages_output = true};
+  }
+  if (dim <= 128)
+    return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 2, .stages_output = true};
   // From here on, as many keys as fit twice beside Q.
   if (value_dim <= 128) return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 1};
   return {.warpgroups = 2, .keys = dim <= 192 ? 112 : 80, .stages = 2, .q_stages = 1};
 }
 
+// The products take half as long, so the softmax is the limit up to size 128.
 constexpr ForwardTile fp8_forward_tile(int dim) {
-  if (dim <= 64) return {.warpgroups = 3, .keys = 128, .stages = 2, .q_stages = 2};
-  if (dim <= 128) return {.warpgroups = 2, .keys = 192, .stages = 2, .q_stages = 2};
+  if (dim <= 64)
+    return {.warpgroups = 3, .keys = 128, .stages = 2, .q_stages = 2, .order = Order::kPaired};
+  if (dim <= 128) {
+    return {.warpgroups = 3,
+            .keys = 128,
+            .stages = 3,
+            .q_stages = 2,
+            .order = Order::kSequential,
+            .turns = false};
+  }
   return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 1};
 }
 

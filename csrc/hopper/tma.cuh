@@ -41,7 +41,8 @@ FA_DEVICE void copy_boxes(AnyTile& tile, int tile_row, uint64_t& barrier, Mapped
                           int head, int first) {
   const Place at(from.tensor, span, first);
   FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
-    cute::SM90_TMA_LOAD_5D::copy(&from.map, &barrier, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+    cute::SM90_TMA_LOAD_5D::copy(&from.map, &barrier,
+                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
                                  tile.panels[panel] + tile_row * 128, panel * 128 / int(sizeof(T)),
                                  at.row, head, at.low, at.high);
   }
@@ -55,8 +56,8 @@ FA_DEVICE void store(Reader<Stages>& ring, AnyTile (&tiles)[Stages], Mapped to, 
   const AnyTile& tile = tiles[ring.wait()];
   if (lane() == 0) {
     FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
-      cute::SM90_TMA_STORE_5D::copy(&to.map, tile.panels[panel], panel * 128 / int(sizeof(T)), at.row,
-                                    head, at.low, at.high);
+      cute::SM90_TMA_STORE_5D::copy(&to.map, tile.panels[panel], panel * 128 / int(sizeof(T)),
+                                    at.row, head, at.low, at.high);
     }
     cute::tma_store_arrive();
     cute::tma_store_wait<0>();
@@ -102,9 +103,10 @@ FA_DEVICE void load_pages(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped
 
 // Starts adding floats from shared to global memory. For one lane.
 FA_DEVICE void start_reduction(float* to, const void* from, int bytes) {
-  asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
-               "r"(cute::cast_smem_ptr_to_uint(from)), "r"(bytes)
-               : "memory");
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(cute::cast_smem_ptr_to_uint(from)), "r"(bytes)
+      : "memory");
   cute::tma_store_arrive();
 }
 

@@ -1,7 +1,7 @@
 // A warpgroup's asynchronous matrix product: 64 rows, with operands from tiles or registers.
 #pragma once
 
-#if FA_HEAD_DIM >= 96
+#if FA_HEAD_DIM > 128 && FA_VALUE_DIM > 128
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // slow to parse, so only where it is needed
 #endif
 
@@ -19,7 +19,7 @@ using gmma::Major;
 
 // TMA fills whole panels, with zeros past the head size.
 template <class T, int Rows, int Columns>
-using TileOf = Tile<Rows, Columns * int(sizeof(T)), 128>;
+using TileOf = Tile<Rows, Columns* int(sizeof(T)), 128>;
 
 // CuTe's own selectors would bring in its sparse atoms, which double the time to parse.
 template <class T, int Columns, Major A, Major B>
@@ -49,8 +49,6 @@ FA_ATOMS(256);
 #ifdef CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 FA_ATOMS(80);
 FA_ATOMS(112);
-FA_ATOMS(160);
-FA_ATOMS(176);
 #endif
 #undef FA_ATOMS
 
@@ -62,7 +60,8 @@ struct Descriptor {
   uint32_t low;
 
   FA_DEVICE explicit Descriptor(const char* start)
-      : low(cute::cast_smem_ptr_to_uint(start) / 16 % (1 << 14) | (M == Major::K ? 1 : kPanel) << 16) {}
+      : low(cute::cast_smem_ptr_to_uint(start) / 16 % (1 << 14) | (M == Major::K ? 1 : kPanel)
+                                                                      << 16) {}
 
   // Step k is 32 bytes further along the rows, or 16 rows further down.
   FA_DEVICE uint64_t step(int k) const {
@@ -91,8 +90,8 @@ FA_DEVICE void store_operand(AnyTile& tile, int row, const Operand<Steps>& from)
   const uint32_t start = cute::cast_smem_ptr_to_uint(&tile.down(row, 0));
   FA_UNROLL for (int k = 0; k < Steps; ++k) {
     const auto& x = from.x[k];
-    void* to = __cvta_shared_to_generic((start ^ k % 4 * 32) + k / 4 * AnyTile::kRows * 128);
-    cute::SM90_U32x4_STSM_N::copy(x[0], x[1], x[2], x[3], *static_cast<cute::uint128_t*>(to));
+    auto& to = shared_unit((start ^ k % 4 * 32) + k / 4 * AnyTile::kRows * 128);
+    cute::SM90_U32x4_STSM_N::copy(x[0], x[1], x[2], x[3], to);
   }
   publish_to_async_units();
 }
@@ -118,7 +117,8 @@ template <class T, int N, int Steps, class B, int... I>
 FA_DEVICE void issue(Accumulator<N>& sum, const Operand<Steps>& a, B b, int k, gmma::ScaleOut keep,
                      std::integer_sequence<int, I...>) {
   const auto& x = a.x[k];
-  Atoms<T, N, Major::K, B::kMajor>::Register::fma(x[0], x[1], x[2], x[3], b.step(k), sum.x[I]..., keep);
+  Atoms<T, N, Major::K, B::kMajor>::Register::fma(x[0], x[1], x[2], x[3], b.step(k), sum.x[I]...,
+                                                  keep);
 }
 
 template <class T, int Depth, bool Add, int N, class A, class B>

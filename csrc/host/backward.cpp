@@ -41,7 +41,8 @@ bool BackwardPass::fusing_pays() const {
   if (p.window.right == 0) keys -= std::min(typical(p.queries, longest_q_), keys) / 2;
   keys = std::min(keys, double(p.window.left) + p.window.right);
   if (p.window.chunked) keys = std::min<double>(keys, p.window.chunk.value);
-  return keys >= FA_FUSE;
+  // Under a mask it also splits the groups, and then needs fp32 sums of dK and dV too.
+  return keys >= needs_.dim_class * (p.group.value > 1 && uneven() ? 16 : 10);
 }
 
 // Into how many parts each group of query heads is split. Parts must add up their dK and dV.
@@ -49,7 +50,8 @@ int BackwardPass::group_parts() const {
   const Problem& p = problem_;
   // A whole group's Q, dO and dQ would not stay in L2 between the key tiles that use them.
   if (hopper_ && !queries_kernel_ && uneven()) return p.group.value;
-  const int64_t tiles = ceil_div(p.keys.rows, main_->keys) * int64_t{p.keys.offsets ? 1 : p.batch} * p.kv_heads;
+  const int64_t tiles =
+      ceil_div(p.keys.rows, main_->keys) * int64_t{p.keys.offsets ? 1 : p.batch} * p.kv_heads;
   const int wanted = (uneven() ? 2 : 1) * device_.multiprocessors * 9 / 10;
   // Each part should still be long enough to repay its additions.
   const int most = std::min<int64_t>(p.group.value, int64_t{longest_q_} * p.group.value / 1024);
@@ -82,23 +84,18 @@ void BackwardPass::reserve_scratch() {
   }
 }
 
-// All heads of a granule together, as they usually lie in memory.
-Schedule BackwardPass::memory_order(const Axis& axis, int heads) const {
-  Schedule order = schedule(axis, {kStatsGranule, heads});
-  order.tail_tiles = kMaxLength;
-  return order;
-}
-
 void BackwardPass::launch_conversion(const Launcher& launcher, const Sum& from, const Tensor& to,
                                      bool of_keys, int width, float factor) const {
   if (!from.data) return;
   const Problem& p = problem_;
-  const Schedule order = of_keys ? memory_order(p.keys, p.kv_heads) : memory_order(p.queries, p.heads);
+  const Schedule order = of_keys ? memory_order(p.keys, kStatsGranule, p.kv_heads)
+                                 : memory_order(p.queries, kStatsGranule, p.heads);
   const ConvertParams params{p, order, of_keys, from, to, width, factor};
   launcher.launch(support_kernel(Role::kConvert, needs_.element), order.count, {&params});
 }
 
-void BackwardPass::launch_tiles(const Launcher& launcher, const Entry& kernel, bool over_queries) const {
+void BackwardPass::launch_tiles(const Launcher& launcher, const Entry& kernel,
+                                bool over_queries) const {
   const Problem& p = problem_;
   const int pack = hopper_ ? hopper_pack() : p.group.value;
   BackwardParams params = params_;
@@ -106,7 +103,8 @@ void BackwardPass::launch_tiles(const Launcher& launcher, const Entry& kernel, b
                                  : schedule(p.keys, {kernel.keys, p.heads / params.members});
   if (!hopper_) return launcher.launch(kernel, params.schedule.count, {&params});
   if (uneven()) params.schedule.counter = params.scratch.counters + over_queries;
-  const Boxes boxes = over_queries ? Boxes{64 / pack, pack, kernel.keys} : Boxes{kernel.queries, 1, kernel.keys};
+  const Boxes boxes =
+      over_queries ? Boxes{64 / pack, pack, kernel.keys} : Boxes{kernel.queries, 1, kernel.keys};
   const TensorMaps maps = make_tensor_maps(p, 2, boxes, params.dout);
   launcher.launch(kernel, persistent_blocks(params.schedule), {&params, &maps});
 }
@@ -119,8 +117,9 @@ void BackwardPass::launch() const {
     if (sum.data) launcher.zero(sum.data, p.kv_heads * sum.rows * sum.width * sizeof(float));
   }
   BackwardParams preparation = params_;
-  preparation.schedule = memory_order(p.queries, p.heads);
-  launcher.launch(support_kernel(Role::kBackwardPrepare, needs_.element), preparation.schedule.count, {&preparation});
+  preparation.schedule = memory_order(p.queries, kStatsGranule, p.heads);
+  launcher.launch(support_kernel(Role::kBackwardPrepare, needs_.element),
+                  preparation.schedule.count, {&preparation});
   launch_tiles(launcher, *main_, false);
   if (queries_kernel_) launch_tiles(launcher, *queries_kernel_, true);
   launch_conversion(launcher, scratch.dq, params_.dq, false, p.head_dim, p.scale);

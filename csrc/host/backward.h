@@ -17,7 +17,6 @@ class BackwardPass : public Pass {
   int group_parts() const;
   Sum reserve_sum(const Axis& axis, int heads, int width);
   void reserve_scratch();
-  Schedule memory_order(const Axis& axis, int heads) const;
   void launch_conversion(const Launcher& launcher, const Sum& from, const Tensor& to, bool of_keys,
                          int width, float factor) const;
   void launch_tiles(const Launcher& launcher, const Entry& kernel, bool over_queries) const;

@@ -23,7 +23,6 @@ std::vector<Device> list_devices() {
         .sm = 10 * ask(cudaDevAttrComputeCapabilityMajor) + ask(cudaDevAttrComputeCapabilityMinor),
         .multiprocessors = ask(cudaDevAttrMultiProcessorCount),
         .shared_bytes_per_block = ask(cudaDevAttrMaxSharedMemoryPerBlockOptin),
-        .shared_bytes_per_multiprocessor = ask(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
         .overlaps_launches = driver >= 12030,  // earlier drivers cannot capture that in a graph
     });
   }

@@ -10,7 +10,7 @@ namespace fa {
 struct Device {
   int index;
   int sm;  // 90 for compute capability 9.0
-  int multiprocessors, shared_bytes_per_block, shared_bytes_per_multiprocessor;
+  int multiprocessors, shared_bytes_per_block;
   bool overlaps_launches;
 };
 

@@ -22,12 +22,14 @@ inline void check_cuda(cudaError_t error, const char* doing) {
   if (error == cudaSuccess) return;
   cudaGetLastError();  // so that it does not fail the next call too
   const bool no_code = error == cudaErrorNoKernelImageForDevice ||
-                       error == cudaErrorUnsupportedPtxVersion || error == cudaErrorInsufficientDriver;
+                       error == cudaErrorUnsupportedPtxVersion ||
+                       error == cudaErrorInsufficientDriver;
   if (no_code) {
     throw Failure{FA_NO_CODE, std::string("this build has no code for this GPU and driver (") +
                                   cudaGetErrorName(error) + ")"};
   }
-  throw Failure{FA_CUDA_ERROR, std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(error)};
+  throw Failure{FA_CUDA_ERROR,
+                std::string("CUDA failed while ") + doing + ": " + cudaGetErrorString(error)};
 }
 
 }  // namespace fa

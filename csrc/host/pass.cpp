@@ -10,8 +10,11 @@ namespace fa {
 namespace {
 
 Window to_window(const fa_attention& a) {
-  const auto side = [](int64_t size) { return int(size < 0 || size > kMaxLength ? kMaxLength : size); };
-  return {side(a.window_left), side(a.window_right), a.chunk > 0, Divisor(a.chunk > 0 ? side(a.chunk) : 1)};
+  const auto side = [](int64_t size) {
+    return int(size < 0 || size > kMaxLength ? kMaxLength : size);
+  };
+  return {side(a.window_left), side(a.window_right), a.chunk > 0,
+          Divisor(a.chunk > 0 ? side(a.chunk) : 1)};
 }
 
 Problem to_problem(const fa_attention& a) {
@@ -78,7 +81,8 @@ Pass::Pass(const fa_attention& call, bool backward, void* workspace)
              .dim_class = dim_class(call),
              .narrow_value = dim_class(call) == 192 && call.value_dim <= 128,
              .modified = call.softcap > 0 || only_portable_serves(call),
-             .shared_bytes = call.family == FA_PORTABLE_99K ? kSmallSharedBytes : device_.shared_bytes_per_block},
+             .shared_bytes = call.family == FA_PORTABLE_99K ? kSmallSharedBytes
+                                                            : device_.shared_bytes_per_block},
       longest_q_(hinted(call.max_q, problem_.queries)),
       longest_k_(hinted(call.max_k, problem_.keys)),
       arena_(workspace) {
@@ -94,7 +98,8 @@ fa_plan Pass::plan() const {
 
 bool Pass::hopper_serves(Role role) const {
   if (device_.sm != 90 || only_portable_serves(attention_)) return false;
-  return attention_.family == FA_HOPPER || (attention_.family == FA_AUTO && try_kernel(role, needs_));
+  return attention_.family == FA_HOPPER ||
+         (attention_.family == FA_AUTO && try_kernel(role, needs_));
 }
 
 bool Pass::uneven() const {
@@ -116,9 +121,15 @@ Schedule Pass::schedule(const Axis& axis, const Tiling& tiling) const {
       .heads = Divisor(tiling.heads),
       .pack = Divisor(tiling.pack),
       // Enough short tiles to fill the gaps that the long ones leave, and few enough for L2.
-      .tail_tiles = uneven() ? FA_TAIL * device_.multiprocessors : 0,
+      .tail_tiles = uneven() ? 3 * device_.multiprocessors : 0,
       .reverse = tiling.reverse,
   };
+}
+
+Schedule Pass::memory_order(const Axis& axis, int tile_rows, int heads) const {
+  Schedule order = schedule(axis, {tile_rows, heads});
+  order.tail_tiles = kMaxLength;
+  return order;
 }
 
 int Pass::persistent_blocks(const Schedule& schedule) const {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "host/device.h"
-#include "host/knobs.h"
 #include "shared/params.h"
 
 namespace fa {
@@ -51,6 +50,8 @@ class Pass {
   // Tile slots on an axis, for all sequences and one head.
   int64_t slots(const Axis& axis, int tile_rows, int pack = 1) const;
   Schedule schedule(const Axis& axis, const Tiling& tiling) const;
+  // All heads of a tile together, as they usually lie in memory.
+  Schedule memory_order(const Axis& axis, int tile_rows, int heads) const;
   int persistent_blocks(const Schedule& schedule) const;
 
   const fa_attention& attention_;

@@ -10,10 +10,20 @@
 namespace fa {
 namespace {
 
-constexpr std::array kRoleNames = {
-    "portable_forward", "portable_decode", "portable_backward_keys", "portable_backward_queries",
-    "hopper_forward", "hopper_backward_fused", "hopper_backward_keys", "hopper_backward_queries",
-    "zero_counter", "append", "merge", "backward_prepare", "convert"};
+constexpr std::array kRoleNames = {"portable_forward",
+                                   "portable_decode",
+                                   "portable_backward_keys",
+                                   "portable_backward_queries",
+                                   "hopper_forward",
+                                   "hopper_transpose",
+                                   "hopper_backward_fused",
+                                   "hopper_backward_keys",
+                                   "hopper_backward_queries",
+                                   "zero_counter",
+                                   "append",
+                                   "merge",
+                                   "backward_prepare",
+                                   "convert"};
 static_assert(kRoleNames.size() == size_t(Role::kConvert) + 1, "Each role has a name.");
 constexpr std::array kElementNames = {"fp16", "bf16", "e4m3"};
 
@@ -37,7 +47,8 @@ void require_enabled(const std::string& flag, const std::string& feature) {
 
 Entry::Entry(const Kernel& kernel) : Kernel(kernel) {
   using std::to_string;
-  name = std::string(kRoleNames[size_t(role)]) + '_' + kElementNames[element] + "_d" + to_string(head_dim);
+  name = std::string(kRoleNames[size_t(role)]) + '_' + kElementNames[element] + "_d" +
+         to_string(head_dim);
   if (value_dim != head_dim) name += 'v' + to_string(value_dim);
   if (modified) name += "_modified";
   name += '_' + to_string(queries) + 'x' + to_string(keys);
@@ -65,7 +76,8 @@ void require_built(const fa_attention& call, const Needs& needs, bool backward) 
 const Entry* try_kernel(Role role, const Needs& needs) {
   // A modified kernel of the portable family serves plain scores too, where it is the only one.
   const auto rank = [&](const Entry& e) {
-    return std::tuple(e.modified == needs.modified, -e.value_dim, e.shared_bytes);
+    return std::tuple(e.modified == needs.modified, -e.value_dim, (e.queries > 128) == needs.tall,
+                      e.shared_bytes);
   };
   const Entry* best = nullptr;
   for (const Entry& entry : entries(role, needs.element)) {
@@ -83,6 +95,8 @@ const Entry& find_kernel(Role role, const Needs& needs) {
                                 " kernel for " + kElementNames[needs.element] + " on this GPU"};
 }
 
-const Entry& support_kernel(Role role, fa_element element) { return entries(role, element).front(); }
+const Entry& support_kernel(Role role, fa_element element) {
+  return entries(role, element).front();
+}
 
 }  // namespace fa

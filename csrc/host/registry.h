@@ -26,7 +26,8 @@ struct Needs {
   int dim_class;      // the smallest head size class that holds both sizes
   bool narrow_value;  // V fits the 128 columns of the 192/128 kernels
   bool modified;
-  int shared_bytes;  // at most
+  int shared_bytes;   // at most
+  bool tall = false;  // prefer a tile of more than 128 queries
 };
 
 // Throws FA_NOT_BUILT if a build flag left out what this call needs.

@@ -13,4 +13,7 @@ struct Boxes {
 
 TensorMaps make_tensor_maps(const Problem& p, int element_bytes, Boxes boxes, const Tensor& out);
 
+// For FP8 V as hopper/transposed_values.cuh lays it out, with `dim` rows to a granule.
+TensorMap make_transposed_map(const Tensor& values, int kv_heads, int dim);
+
 }  // namespace fa

@@ -13,7 +13,8 @@ bool within(int64_t value, int64_t low, int64_t high) { return low <= value && v
 void validate(const fa_tensor& tensor, int bytes, const char* name) {
   const int64_t strides = tensor.batch_stride | tensor.row_stride | tensor.head_stride;
   if (tensor.data && strides >= 0 && (uintptr_t(tensor.data) | strides * bytes) % 16 == 0) return;
-  throw Failure{FA_INVALID, std::string(name) + " must have an address and strides that are multiples of 16 bytes"};
+  throw Failure{FA_INVALID, std::string(name) +
+                                " must have an address and strides that are multiples of 16 bytes"};
 }
 
 void validate(const fa_attention& a) {
@@ -45,14 +46,16 @@ void require_key_batches(const fa_attention& a) {
 }
 
 void validate(const fa_append& append, const fa_attention& a) {
-  require(a.seqused_k && !a.cu_seqlens_k, "appending needs seqused_k, and a cache that is not packed");
+  require(a.seqused_k && !a.cu_seqlens_k,
+          "appending needs seqused_k, and a cache that is not packed");
   require(within(append.rows, 0, kMaxLength), "appended rows must be from 0 to 2^30 - 1024");
   if (append.rows > 0) {
     validate(append.k, element_bytes(a.element), "the new k");
     validate(append.v, element_bytes(a.element), "the new v");
   }
   if (!append.rotary_cos) return;
-  require(append.rotary_sin && append.rotary_rows > 0, "rotary needs both tables, with at least one row");
+  require(append.rotary_sin && append.rotary_rows > 0,
+          "rotary needs both tables, with at least one row");
   require(within(append.rotary_element, FA_FP16, FA_BF16), "rotary tables must be fp16 or bf16");
   require(within(append.rotary_dim, 0, a.head_dim) && append.rotary_dim % 2 == 0,
           "rotary_dim must be even, and at most the head size");
@@ -66,7 +69,8 @@ void validate(const fa_forward_call& call) {
   require(call.splits >= 0, "splits must not be negative");
   if (call.page_table) {
     require(!call.batch_index, "a page table and a batch index exclude each other");
-    require(within(call.pages_per_sequence, 1, kMaxLength), "a page table needs at least one column");
+    require(within(call.pages_per_sequence, 1, kMaxLength),
+            "a page table needs at least one column");
   } else if (call.batch_index) {
     require(!a.cu_seqlens_k, "packed keys and a batch index exclude each other");
   } else {

@@ -12,7 +12,8 @@ struct BackwardKernels {
     static_assert(sizeof(typename Small::Storage) <= kSmallSharedBytes, "A small tile fits 99 KB.");
     add_kernel<Small>(Role::kPortableBackwardKeys, backward_keys<Small>);
     // Modified scores need the registers that the larger tile would take.
-    if constexpr (!V::kModified) add_kernel<Large>(Role::kPortableBackwardKeys, backward_keys<Large>);
+    if constexpr (!V::kModified)
+      add_kernel<Large>(Role::kPortableBackwardKeys, backward_keys<Large>);
     // One dQ kernel is enough: the modified one serves plain scores too.
     if constexpr (V::kModified == bool(FA_MODIFIED)) {
       using Queries = BackwardQueries<V>;

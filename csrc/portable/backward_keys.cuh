@@ -1,6 +1,6 @@
 // The main portable backward. A block keeps a tile of K and V and their gradients, and streams Q
 // and dO of every head in its group. P and dS pass through shared memory, so that each product can
-// spread the warps as suits its shape. dQ is added to an fp32 buffer while the next Q and dO load.
+// spread the warps as suits its shape. dQ is added to an fp32 buffer.
 #pragma once
 
 #include "portable/load.cuh"
@@ -27,13 +27,14 @@ template <class V, bool Small>
 struct BackwardKeys : V {
   static constexpr BackwardTile kTile = backward_tile(V::kHeadDim, Small);
   static constexpr int kQueries = kTile.queries, kKeys = kTile.keys, kThreads = 32 * kTile.warps;
+  static constexpr int kStages = backward_stages(V::kHeadDim, Small);
   using ScoreShare = WarpShare<kQueries, kKeys, kTile.warps, kTile.score_warps_down>;
   using KeyShare = WarpShare<kKeys, V::kHeadDim, kTile.warps, kTile.key_warps_down>;
   using DqShare = WarpShare<kQueries, V::kHeadDim, kTile.warps, kTile.dq_warps_down>;
 
   struct Storage {
     Tile<kKeys, 2 * V::kHeadDim> k, v;
-    Tile<kQueries, 2 * V::kHeadDim> q, dout;
+    Tile<kQueries, 2 * V::kHeadDim> q[kStages], dout[kStages];
     Tile<kQueries, 2 * kKeys> p, ds;
   };
 };
@@ -41,15 +42,16 @@ struct BackwardKeys : V {
 template <class T, class AnyTile, int Columns>
 FA_DEVICE void store_band(AnyTile& tile, int row, int column, const Accumulator<Columns>& from) {
   FA_UNROLL for (int i = 0; i < Columns / 4; ++i) {
-    tile.template at<uint32_t>(row + i % 2 * 8, 2 * column + i / 2 * 16, lane() / 4, lane() % 4 * 4) =
-        pack<T>(from.x[2 * i], from.x[2 * i + 1]);
+    tile.template at<uint32_t>(row + i % 2 * 8, 2 * column + i / 2 * 16, lane() / 4,
+                               lane() % 4 * 4) = pack<T>(from.x[2 * i], from.x[2 * i + 1]);
   }
 }
 
 // Fills the tiles of P and dS for one head's queries from `first_query`.
 template <class C>
-FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage& shared,
-                              const Sequence& s, int head, int first_query, int first_key, bool at_edge) {
+FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage& shared, int stage,
+                              const Sequence& s, int head, int first_query, int first_key,
+                              bool at_edge) {
   using T = typename C::Element;
   using Share = typename C::ScoreShare;
   const Problem& p = params.problem;
@@ -63,8 +65,8 @@ FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage&
     stats[m] = RowStats(params, s, own[m]);
   }
   typename Share::Sum scores = {}, grads = {};
-  multiply_add<T, C::kHeadDim>(scores, rows(shared.q, row), rows(shared.k, column));
-  multiply_add<T, C::kHeadDim>(grads, rows(shared.dout, row), rows(shared.v, column));
+  multiply_add<T, C::kHeadDim>(scores, rows(shared.q[stage], row), rows(shared.k, column));
+  multiply_add<T, C::kHeadDim>(grads, rows(shared.dout[stage], row), rows(shared.v, column));
   FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
     ScoreModifier modifier;
     if constexpr (C::kModified) modifier = ScoreModifier(p, s, own[m]);
@@ -109,31 +111,36 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
   // From the last queries to the first, so that causal blocks in flight read the same rows.
   const int first_head = work.head * params.members, kv_head = p.group.divide(first_head);
   QueryRow next{blocks.begin + (blocks.count - 1) * kQueries, first_head};
-  const auto fetch_next = [&] {
+  const auto fetch_next = [&](int stage) {
     if (next.position < blocks.begin) return;
-    load_rows<kThreads>(shared.q, p.q, s.q, next.head, next.position, p.head_dim);
-    load_rows<kThreads>(shared.dout, params.dout, s.q, next.head, next.position, p.value_dim);
+    load_rows<kThreads>(shared.q[stage], p.q, s.q, next.head, next.position, p.head_dim);
+    load_rows<kThreads>(shared.dout[stage], params.dout, s.q, next.head, next.position,
+                        p.value_dim);
     cp_async_fence();
   };
   if (blocks.count > 0) {
     load_rows<kThreads>(shared.k, p.k, s.k, kv_head, work.first, p.head_dim);
     load_rows<kThreads>(shared.v, p.v, s.k, kv_head, work.first, p.value_dim);
   }
-  fetch_next();
+  fetch_next(0);
 
   typename Share::Sum dk = {}, dv = {};
   const int row = Share::row(), column = Share::column();
-  while (next.position >= blocks.begin) {
+  for (int stage = 0; next.position >= blocks.begin; stage ^= C::kStages - 1) {
     const QueryRow now = next;
     if (++next.head == first_head + params.members) next = {now.position - kQueries, first_head};
     cp_async_wait<0>();
     __syncthreads();
-    compute_scores<C>(params, shared, s, now.head, now.position, work.first, !inside.holds(now.position, kQueries));
+    if (C::kStages == 2) fetch_next(stage ^ 1);
+    compute_scores<C>(params, shared, stage, s, now.head, now.position, work.first,
+                      !inside.holds(now.position, kQueries));
     __syncthreads();
-    multiply_add<T, kQueries>(dv, columns(shared.p, row), columns(shared.dout, column));
-    multiply_add<T, kQueries>(dk, columns(shared.ds, row), columns(shared.q, column));
-    __syncthreads();
-    fetch_next();
+    multiply_add<T, kQueries>(dv, columns(shared.p, row), columns(shared.dout[stage], column));
+    multiply_add<T, kQueries>(dk, columns(shared.ds, row), columns(shared.q[stage], column));
+    if (C::kStages == 1) {
+      __syncthreads();
+      fetch_next(0);
+    }
     if (params.scratch.dq.data) add_dq<C>(params, shared, s, now.head, now.position);
   }
 

@@ -66,7 +66,8 @@ __global__ __launch_bounds__(C::kThreads) void backward_queries(
     __syncthreads();
     fetch(shared.v, p.v, key + kKeys, p.value_dim);
     multiply_add<T, kDim>(scores, rows(shared.q, row), rows(shared.k));
-    score_gradient<C::kModified>(p, scores[0], grads[0], stats, modifier, key, [&] { mask.apply(scores[0], key); });
+    score_gradient<C::kModified>(p, scores[0], grads[0], stats, modifier, key,
+                                 [&] { mask.apply(scores[0], key); });
     const OperandOf<T, kKeys> ds = to_operand<T>(grads[0]);
     multiply_add<T, kKeys>(dq, registers(&ds), columns(shared.k));
   }

@@ -112,8 +112,8 @@ FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part 
   auto& stages = shared.warps[warp()].stages;
   const Problem& p = params.problem;
   const Band band(p, s);
-  const Blocks blocks = Blocks::covering<16>(band.keys_of(queries.positions(0, 16)))
-                            .part<16>(part.index, part.count);
+  const Blocks blocks =
+      Blocks::covering<16>(band.keys_of(queries.positions(0, 16))).part<16>(part.index, part.count);
   const int begin = blocks.begin + 16 * warp(), end = blocks.begin + 16 * blocks.count;
 
   const auto fetch = [&](int stage, int key) {
@@ -126,7 +126,8 @@ FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part 
   // Q passes through the stage that is filled last.
   queries.load<32>(stages[kStages - 1].k, p.q, s.q, p.head_dim);
   cp_async_fence();
-  FA_ROLLED for (int stage = 0; stage < kStages - 1; ++stage) fetch(stage, begin + stage * C::kKeys);
+  FA_ROLLED for (int stage = 0; stage < kStages - 1; ++stage)
+      fetch(stage, begin + stage * C::kKeys);
 
   QueryRow own[2];
   queries.own_rows(own, 0);
@@ -164,7 +165,8 @@ FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part 
 
 // The grid is (slot, row tile, KV head), so that neighbours read neighbouring memory.
 template <class C>
-__global__ __launch_bounds__(C::kThreads) void decode(const __grid_constant__ ForwardParams params) {
+__global__ __launch_bounds__(C::kThreads) void decode(
+    const __grid_constant__ ForwardParams params) {
   const Problem& p = params.problem;
   const Divisor& units = params.schedule.heads;
   const int slot = units.divide(blockIdx.x), unit = blockIdx.x - slot * units.value;

@@ -22,7 +22,8 @@ struct Forward : V {
 };
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads) void forward(const __grid_constant__ ForwardParams params) {
+__global__ __launch_bounds__(C::kThreads) void forward(
+    const __grid_constant__ ForwardParams params) {
   using T = typename C::Element;
   constexpr int kDim = C::kHeadDim, kKeys = C::kKeys, kBands = C::kBands;
   auto& shared = shared_storage<typename C::Storage>();

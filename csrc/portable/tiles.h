@@ -11,10 +11,11 @@ constexpr ForwardTile forward_tile(int dim, bool modified, bool small) {
   // Modified scores need registers of their own, so a warp takes 16 rows.
   if (modified) return {.queries = 64, .keys = dim > 128 ? 32 : 64, .warps = 4};
   // With 32 rows a warp, each load of K and V feeds two products.
-  if (dim <= 64) return {.queries = 128, .keys = 128, .warps = 4};
+  if (dim <= 64) return {.queries = 128, .keys = 96, .warps = 4};
   if (dim <= 128) return {.queries = 128, .keys = 64, .warps = 4};
   // From here on, the output of 16 rows fills half of the registers.
-  return {.queries = 128, .keys = dim > 192 && small ? 32 : 64, .warps = 8};
+  if (dim <= 192) return {.queries = 128, .keys = 64, .warps = 8};
+  return {.queries = 128, .keys = small ? 32 : 96, .warps = 8};
 }
 
 struct DecodeTile {
@@ -34,11 +35,22 @@ struct BackwardTile {
 
 // Near-square shares of each result need the fewest loads from shared memory.
 constexpr BackwardTile backward_tile(int dim, bool small) {
-  if (dim <= 64) return small ? BackwardTile{64, 128, 8, 2, 4, 4} : BackwardTile{128, 128, 8, 4, 4, 4};
-  if (dim <= 96) return small ? BackwardTile{64, 64, 4, 2, 4, 2} : BackwardTile{64, 128, 8, 2, 8, 4};
-  if (dim <= 128) return small ? BackwardTile{32, 128, 8, 1, 4, 2} : BackwardTile{64, 128, 8, 2, 4, 2};
-  if (dim <= 192) return small ? BackwardTile{32, 64, 8, 2, 4, 2} : BackwardTile{64, 64, 8, 2, 4, 2};
-  return small ? BackwardTile{32, 32, 4, 2, 1, 1} : BackwardTile{64, 64, 8, 2, 2, 2};
+  if (dim <= 64)
+    return small ? BackwardTile{64, 128, 8, 2, 4, 4} : BackwardTile{128, 128, 8, 4, 4, 4};
+  if (dim <= 96)
+    return small ? BackwardTile{64, 64, 4, 2, 4, 2} : BackwardTile{64, 128, 8, 2, 8, 4};
+  if (dim <= 128)
+    return small ? BackwardTile{32, 128, 8, 1, 4, 2} : BackwardTile{64, 128, 8, 2, 4, 2};
+  if (dim <= 192)
+    return small ? BackwardTile{32, 64, 8, 2, 4, 2} : BackwardTile{64, 64, 8, 4, 4, 2};
+  return small ? BackwardTile{32, 32, 4, 2, 1, 1} : BackwardTile{64, 64, 8, 4, 2, 2};
+}
+
+// Q and dO get a second buffer where it fits; a large tile must fit an A100's 163 KB.
+constexpr int backward_stages(int dim, bool small) {
+  const BackwardTile tile = backward_tile(dim, small);
+  const int bytes = 4 * (tile.keys * dim + 2 * tile.queries * dim + tile.queries * tile.keys);
+  return bytes <= (small ? 99 : 163) * 1024 ? 2 : 1;
 }
 
 constexpr ForwardTile backward_queries_tile(int dim) {

@@ -47,7 +47,7 @@ struct Operand {
 };
 
 template <class T, int Columns>
-using OperandOf = Operand<Columns * int(sizeof(T)) / 32>;
+using OperandOf = Operand<Columns* int(sizeof(T)) / 32>;
 
 template <class T>
 FA_DEVICE uint32_t pack(float low, float high) {

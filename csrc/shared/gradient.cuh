@@ -7,7 +7,8 @@ namespace fa {
 
 // Where a sequence's head starts in Scratch::lse and Scratch::minus_delta.
 FA_DEVICE int64_t stats_start(const BackwardParams& params, const Sequence& s, int head) {
-  return head * params.scratch.stats_rows + padded_start<kStatsGranule>(params.problem.queries, s.index, s.q);
+  return head * params.scratch.stats_rows +
+         padded_start<kStatsGranule>(params.problem.queries, s.index, s.q);
 }
 
 // The pieces of a span's 16 rows from `position`, a multiple of 16.
@@ -17,7 +18,8 @@ FA_DEVICE float* sum_pieces(const Sum& sum, const Axis& axis, int index, const S
   return sum.data + row * sum.width;
 }
 
-FA_DEVICE float* dq_pieces(const BackwardParams& params, const Sequence& s, int head, int position) {
+FA_DEVICE float* dq_pieces(const BackwardParams& params, const Sequence& s, int head,
+                           int position) {
   return sum_pieces(params.scratch.dq, params.problem.queries, s.index, s.q, head, position);
 }
 
@@ -64,8 +66,8 @@ FA_DEVICE void write_key_rows(const BackwardParams& params, const Sequence& s, i
   const Problem& p = params.problem;
   const int head = p.group.divide(query_head);
   if (const Sum& sum = kDk ? params.scratch.dk : params.scratch.dv; !sum.data) {
-    write_rows<T>(kDk ? params.dk : params.dv, s.k, head, first, column, kDk ? p.head_dim : p.value_dim,
-                  from, kDk ? p.scale : p.modifiers.dropout_gain);
+    write_rows<T>(kDk ? params.dk : params.dv, s.k, head, first, column,
+                  kDk ? p.head_dim : p.value_dim, from, kDk ? p.scale : p.modifiers.dropout_gain);
   } else if (first < s.k.length) {
     add_pieces(sum_pieces(sum, p.keys, s.index, s.k, head, first), column, from);
   }
@@ -76,8 +78,8 @@ FA_DEVICE void write_dq(const BackwardParams& params, const Span& q, const Query
                         const Accumulator<Columns>& dq) {
   FA_UNROLL for (int r = 0; r < 2; ++r) {
     const auto [position, head] = rows[r];
-    store_row<T>(q.row(params.dq, position, head), position < q.length ? params.problem.head_dim : 0,
-                 dq, r, params.problem.scale);
+    store_row<T>(q.row(params.dq, position, head),
+                 position < q.length ? params.problem.head_dim : 0, dq, r, params.problem.scale);
   }
 }
 

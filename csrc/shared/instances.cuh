@@ -23,15 +23,15 @@ template <class Config, class Function>
 bool add_kernel(Role role, Function* function) {
   static_assert(sizeof(typename Config::Storage) <= 227 * 1024, "No GPU has more shared memory.");
   return register_kernel(Kernel{.role = role,
-                          .function = reinterpret_cast<const void*>(function),
-                          .element = kElementId<typename Config::Element>,
-                          .head_dim = Config::kHeadDim,
-                          .value_dim = Config::kValueDim,
-                          .modified = Config::kModified,
-                          .threads = Config::kThreads,
-                          .shared_bytes = int(sizeof(typename Config::Storage)),
-                          .queries = Config::kQueries,
-                          .keys = Config::kKeys});
+                                .function = reinterpret_cast<const void*>(function),
+                                .element = kElementId<typename Config::Element>,
+                                .head_dim = Config::kHeadDim,
+                                .value_dim = Config::kValueDim,
+                                .modified = Config::kModified,
+                                .threads = Config::kThreads,
+                                .shared_bytes = int(sizeof(typename Config::Storage)),
+                                .queries = Config::kQueries,
+                                .keys = Config::kKeys});
 }
 
 template <class Storage>

@@ -11,6 +11,7 @@ enum class Role {
   kPortableBackwardKeys,  // dK and dV; adds up dQ too if the scratch has room for it
   kPortableBackwardQueries,
   kHopperForward,
+  kHopperTranspose,
   kHopperBackwardFused,  // dK, dV and dQ
   kHopperBackwardKeys,
   kHopperBackwardQueries,

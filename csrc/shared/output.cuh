@@ -17,7 +17,8 @@ FA_DEVICE void store_partial_row(float* row, int width, const Accumulator<Column
   const int own = fragment_column(0);
   FA_UNROLL for (int c = 0; c < Columns / 4; c += 2) {
     if (4 * c < width) {
-      *reinterpret_cast<float2*>(row + own + 4 * c) = {from(r, c) * factor, from(r, c + 1) * factor};
+      *reinterpret_cast<float2*>(row + own + 4 * c) = {from(r, c) * factor,
+                                                       from(r, c + 1) * factor};
     }
   }
 }
@@ -52,7 +53,8 @@ class RowEnds {
 
     // Two of a row's four lanes write one LSE each.
     const bool second = lane() % 2;
-    const QueryRow row{second ? rows[1].position : rows[0].position, second ? rows[1].head : rows[0].head};
+    const QueryRow row{second ? rows[1].position : rows[0].position,
+                       second ? rows[1].head : rows[0].head};
     if (lane() % 4 >= 2 || row.position >= s.q.length) return;
     const float own_sum = second ? sum[1] : sum[0];
     const float own_lse = (second ? lse[1] : lse[0]) + __log2f(own_sum);
@@ -72,7 +74,8 @@ class RowEnds {
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       const auto [position, head] = rows[r];
       store_row<T>(q.row(params.problem.out, position, head),
-                   position < q.length ? params.problem.value_dim : 0, out, r, normaliser.factor[r]);
+                   position < q.length ? params.problem.value_dim : 0, out, r,
+                   normaliser.factor[r]);
     }
   }
 
@@ -83,8 +86,8 @@ class RowEnds {
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       const auto [position, head] = rows[r];
       const int64_t place = part.index * params.partials.rows + lse_index(p, q, position, head);
-      store_partial_row(params.partials.out + place * p.value_dim, position < q.length ? p.value_dim : 0,
-                        out, r, normaliser.factor[r]);
+      store_partial_row(params.partials.out + place * p.value_dim,
+                        position < q.length ? p.value_dim : 0, out, r, normaliser.factor[r]);
     }
   }
 

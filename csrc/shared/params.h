@@ -117,11 +117,14 @@ struct ForwardParams {
   Schedule schedule;
   Partials partials;
   int decode_shares;  // if positive, the decode kernel deals so many parts out by length
-  int page_box;       // rows in one TMA copy from a paged cache
+  int key_alignment;  // of a job's first key; in a paged cache, also the rows of one TMA copy
   const float* sinks;
   float blind_lse;
   Descale q_descale, k_descale, v_descale;
+  Tensor transposed_v;  // of FP8, if it is made ahead
 };
+
+inline constexpr int kTransposedKeys = 128;
 
 struct Rotary {
   const void *cos, *sin;
@@ -151,7 +154,7 @@ struct Sum {
 
 struct Scratch {
   int64_t stats_rows;
-  float* lse;    // (heads, stats_rows), in base 2; +inf where a row has no weights
+  float* lse;          // (heads, stats_rows), in base 2; +inf where a row has no weights
   float* minus_delta;  // (heads, stats_rows)
   Sum dq, dk, dv;
   int* counters;  // two, which the first kernel zeroes for the schedules of later ones

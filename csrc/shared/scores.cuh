@@ -34,9 +34,10 @@ class ScoreModifier {
       const auto [position, head] = rows[r];
       diagonal_[r] = Band(p, s).diagonal(position);
       slope_[r] = m.alibi_slopes ? m.alibi_slopes[index * m.alibi_batch_stride + head] * kLog2e : 0;
-      stream_[r] = !m.rng_state ? 0
-                                : mix(mix(uint32_t(m.rng_state[0]) + uint32_t(index) * p.heads + head) ^
-                                      mix(uint32_t(m.rng_state[1]) + position));
+      stream_[r] = !m.rng_state
+                       ? 0
+                       : mix(mix(uint32_t(m.rng_state[0]) + uint32_t(index) * p.heads + head) ^
+                             mix(uint32_t(m.rng_state[1]) + position));
     }
   }
 

@@ -17,17 +17,6 @@ struct RowFactors {
   }
 };
 
-// What earlier results must be multiplied by, if the rows' reference points have moved.
-struct Correction {
-  bool needed;
-  RowFactors factors;
-
-  template <int Columns>
-  FA_DEVICE void apply(Accumulator<Columns>& out) const {
-    if (needed) factors.apply(out);
-  }
-};
-
 template <int Columns>
 FA_DEVICE float own_maximum(const Accumulator<Columns>& scores, int r) {
   float top[4] = {scores(r, 0), scores(r, 1), scores(r, 2), scores(r, 3)};  // to hide the latency
@@ -61,18 +50,17 @@ struct Softmax {
     return factors;
   }
 
-  // The same, but the maxima stay until a weight would pass 2^Ceiling. Any reference point gives
-  // the same softmax, and after a row's first block it then seldom moves.
-  template <int Headroom, int Ceiling, int Columns>
-  FA_DEVICE Correction update_lazily(Accumulator<Columns>& scores, float scale) {
+  // The same, but the maxima stay until a weight would pass 2^Ceiling; only then is moved(factors)
+  // called. Any reference point gives the same softmax, and after a row's first block it seldom
+  // moves.
+  template <int Headroom, int Ceiling, int Columns, class Moved>
+  FA_DEVICE void update_lazily(Accumulator<Columns>& scores, float scale, Moved moved) {
     bool stay = true;
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       stay &= fmaxf(own_maximum_if_positive(scores, r), 0) * scale <= max[r] + Ceiling;
     }
-    Correction correction{!__all_sync(kAllLanes, stay)};
-    if (correction.needed) correction.factors = raise_maxima<Headroom>(scores, scale);
+    if (!__all_sync(kAllLanes, stay)) moved(raise_maxima<Headroom>(scores, scale));
     exponentiate(scores, scale);
-    return correction;
   }
 
  private:

@@ -1,4 +1,5 @@
-// Matrices in shared memory, swizzled as TMA and wgmma expect and as ldmatrix reads without conflict.
+// Matrices in shared memory, swizzled as TMA and wgmma expect and as ldmatrix reads without
+// conflict.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -36,6 +37,10 @@ struct alignas(8 * PanelBytes) Tile {
     return at(row, byte, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 16);
   }
 };
+
+FA_DEVICE cute::uint128_t& shared_unit(uint32_t address) {
+  return *static_cast<cute::uint128_t*>(__cvta_shared_to_generic(address));
+}
 
 FA_DEVICE void load_matrices(uint32_t (&x)[4], const cute::uint128_t& from) {
   cute::SM75_U32x4_LDSM_N::copy(from, x[0], x[1], x[2], x[3]);

@@ -21,8 +21,8 @@ FA_DEVICE float table_entry(const Rotary& rotary, const void* table, int64_t ind
 
 // Copies each head of one row, turning its first `turned` elements by the angles of `position`.
 template <class T>
-FA_DEVICE void copy_row(char* to, int64_t to_stride, const char* from, int64_t from_stride, int heads,
-                        int width, const Rotary& rotary, int turned, int64_t position) {
+FA_DEVICE void copy_row(char* to, int64_t to_stride, const char* from, int64_t from_stride,
+                        int heads, int width, const Rotary& rotary, int turned, int64_t position) {
   using Element = Arithmetic<T>;
   constexpr int kAtOnce = 16 / sizeof(T);
   struct alignas(16) Vector {
@@ -52,14 +52,15 @@ FA_DEVICE void copy_row(char* to, int64_t to_stride, const char* from, int64_t f
 FA_DEVICE PagedRow writable_place(const Problem& p, int index, int64_t at) {
   const Cache& cache = p.cache;
   if (at < 0 || at >= cache.capacity) return {-1};
-  const PagedRow place = cache.page_table
-                             ? look_up_page(cache, index, int(at))
-                             : PagedRow{cache.batch_index ? cache.batch_index[index] : index, int(at)};
+  const PagedRow place =
+      cache.page_table ? look_up_page(cache, index, int(at))
+                       : PagedRow{cache.batch_index ? cache.batch_index[index] : index, int(at)};
   return place.page < cache.batches ? place : PagedRow{-1};
 }
 
 template <class T>
-__global__ __launch_bounds__(kAppendThreads) void append(const __grid_constant__ AppendParams params) {
+__global__ __launch_bounds__(kAppendThreads) void append(
+    const __grid_constant__ AppendParams params) {
   const Problem& p = params.problem;
   const Rotary& rotary = params.rotary;
   chain_kernels();

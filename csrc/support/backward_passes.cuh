@@ -39,7 +39,8 @@ FA_DEVICE void take_dots(const BackwardParams& params, const Span& q, int head, 
 
 // Fills the scratch for one granule of one head: the LSE in base 2, delta, and a zero dQ.
 template <class T>
-__global__ __launch_bounds__(kPassThreads, 4) void prepare(const __grid_constant__ BackwardParams params) {
+__global__ __launch_bounds__(kPassThreads,
+                             4) void prepare(const __grid_constant__ BackwardParams params) {
   const Problem& p = params.problem;
   const Scratch& scratch = params.scratch;
   chain_kernels();
@@ -52,7 +53,8 @@ __global__ __launch_bounds__(kPassThreads, 4) void prepare(const __grid_constant
   __shared__ float dots[kStatsGranule];
   take_dots<T>(params, s.q, work.head, work.first, dots);
   if (scratch.dq.data) {
-    const int rows = min(ceil_div(s.q.length, kSumGranule) * kSumGranule - work.first, kStatsGranule);
+    const int rows =
+        min(ceil_div(s.q.length, kSumGranule) * kSumGranule - work.first, kStatsGranule);
     float4* to = reinterpret_cast<float4*>(dq_pieces(params, s, work.head, work.first));
     for (int i = threadIdx.x; i < rows * scratch.dq.width / 4; i += kPassThreads) to[i] = {};
   }
@@ -76,7 +78,8 @@ __global__ __launch_bounds__(kPassThreads, 4) void prepare(const __grid_constant
 
 // Scales a summed gradient and writes it in its own type. A warp takes 16 rows.
 template <class T>
-__global__ __launch_bounds__(kPassThreads) void convert(const __grid_constant__ ConvertParams params) {
+__global__ __launch_bounds__(kPassThreads) void convert(
+    const __grid_constant__ ConvertParams params) {
   const Problem& p = params.problem;
   const Axis& axis = params.of_keys ? p.keys : p.queries;
   chain_kernels();

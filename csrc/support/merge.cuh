@@ -10,7 +10,8 @@ namespace fa::support {
 inline constexpr int kMergeRows = 4;
 
 template <class T>
-__global__ __launch_bounds__(32 * kMergeRows, 4) void merge(const __grid_constant__ ForwardParams params) {
+__global__ __launch_bounds__(32 * kMergeRows,
+                             4) void merge(const __grid_constant__ ForwardParams params) {
   const Problem& p = params.problem;
   const Partials& partials = params.partials;
   const int index = blockIdx.x * kMergeRows + warp();
@@ -54,10 +55,12 @@ __global__ __launch_bounds__(32 * kMergeRows, 4) void merge(const __grid_constan
       }
       FA_UNROLL for (int i = 0; i < kInFlight; ++i) {
         const float w = own_weights[first + i] * factor;
-        total = {total.x + w * x[i].x, total.y + w * x[i].y, total.z + w * x[i].z, total.w + w * x[i].w};
+        total = {total.x + w * x[i].x, total.y + w * x[i].y, total.z + w * x[i].z,
+                 total.w + w * x[i].w};
       }
     }
-    *reinterpret_cast<uint2*>(row + 2 * column) = {pack<T>(total.x, total.y), pack<T>(total.z, total.w)};
+    *reinterpret_cast<uint2*>(row + 2 * column) = {pack<T>(total.x, total.y),
+                                                   pack<T>(total.z, total.w)};
   }
 }
 

@@ -15,10 +15,10 @@ __global__ void zero_counter(int* counter) {
 template <class T, class Function>
 static void add(Role role, Function* function, int threads, int rows) {
   register_kernel(Kernel{.role = role,
-                   .function = reinterpret_cast<const void*>(function),
-                   .element = kElementId<T>,
-                   .threads = threads,
-                   .queries = rows});
+                         .function = reinterpret_cast<const void*>(function),
+                         .element = kElementId<T>,
+                         .threads = threads,
+                         .queries = rows});
 }
 
 template <class T>

@@ -27,22 +27,22 @@ class Tiles(NamedTuple):
 # Hopper and later data-centre GPUs. These were the fastest of those timed on an H100.
 _227_KB = {
     64: Tiles(
+        forward=Tile(128, 128, warps=4, stages=3),
+        decode=Tile(16, 64, warps=4, stages=3),
+        queries=Tile(128, 64, warps=4, stages=3),
+        keys=Tile(128, 32, warps=4, stages=3),
+    ),
+    128: Tiles(
         forward=Tile(128, 64, warps=8, stages=3),
         decode=Tile(16, 64, warps=4, stages=3),
         queries=Tile(128, 64, warps=8, stages=3),
-        keys=Tile(64, 64, warps=4, stages=3),
-    ),
-    128: Tiles(
-        forward=Tile(128, 128, warps=8, stages=3),
-        decode=Tile(16, 64, warps=4, stages=3),
-        queries=Tile(128, 64, warps=8, stages=3),
-        keys=Tile(128, 32, warps=8, stages=3),
+        keys=Tile(128, 64, warps=8, stages=2),
     ),
     256: Tiles(
         forward=Tile(128, 64, warps=8, stages=2),
         decode=Tile(16, 32, warps=4, stages=3),
         queries=Tile(128, 32, warps=8, stages=3),
-        keys=Tile(128, 32, warps=8, stages=2),
+        keys=Tile(128, 64, warps=8, stages=2),
         keys_twice=True,
     ),
 }

@@ -1,0 +1,62 @@
+// FP8 V, transposed once ahead of the forward kernel. Where many query tiles read each key, that is
+// cheaper than transposing it in every one of them.
+//
+// The result has rows of kTransposedKeys bytes: one for each dim of each granule of a sequence.
+#pragma once
+
+#include "hopper/tma.cuh"
+#include "hopper/transpose.cuh"
+#include "hopper/wgmma.cuh"
+#include "shared/instances.cuh"
+#include "shared/schedule.cuh"
+
+namespace fa::hopper {
+
+// The rows that hold a sequence.
+template <int Dim>
+FA_DEVICE Span transposed_span(const Problem& p, const Sequence& s) {
+  const int granule = padded_start<kTransposedKeys>(p.keys, s.index, s.k) / kTransposedKeys;
+  return {0, granule * Dim, ceil_div(s.k.length, kTransposedKeys) * Dim};
+}
+
+template <class V>
+struct TransposeValues : V {
+  static constexpr int kThreads = 64, kQueries = 0, kKeys = kTransposedKeys;
+
+  struct Storage {
+    TileOf<e4m3, kKeys, V::kValueDim> from[1];
+    TileOf<e4m3, V::kValueDim, kKeys> to[1];
+    Gates<1> from_gates, to_gates;
+  };
+};
+
+template <class C>
+__global__ __launch_bounds__(C::kThreads) void transpose_ahead(
+    const __grid_constant__ ForwardParams params, const __grid_constant__ TensorMaps maps) {
+  constexpr int kDim = C::kValueDim;
+  auto& shared = shared_storage<typename C::Storage>();
+  const Problem& p = params.problem;
+  if (threadIdx.x == 0) {
+    shared.from_gates.initialise(2);
+    shared.to_gates.initialise(1, 2);
+  }
+  __syncthreads();
+  chain_kernels();
+  const Work work = find_work<C::kKeys>(params.schedule, p.keys, p.batch, blockIdx.x);
+  if (!work.exists) return;
+  const Sequence s = find_sequence(p, work.sequence);
+  if (work.first >= s.k.length) return;
+
+  Writer loading(shared.from_gates), transposing(shared.to_gates);
+  Reader loaded(shared.from_gates), transposed(shared.to_gates);
+  if (warp() == 0) load<e4m3>(loading, shared.from, {maps.v, p.v}, s.k, work.head, work.first);
+  transpose_bytes<kDim>(shared.from[loaded.wait()], shared.to[0], warp());
+  publish_to_async_units();
+  transposing.publish();
+  if (warp() == 0) {
+    store<e4m3>(transposed, shared.to, {maps.out, params.transposed_v}, transposed_span<kDim>(p, s),
+                work.head, work.first / C::kKeys * kDim);
+  }
+}
+
+}  // namespace fa::hopper
