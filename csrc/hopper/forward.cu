@@ -18,7 +18,6 @@ class ForwardWarpgroup {
       : params_(params),
         shared_(shared),
         index_(index),
-        jobs_(shared.queue.gates),
         q_(shared.q_gates[index]),
         k_(shared.k_gates),
         v_(C::kFp8 ? shared.transposed_gates : shared.v_gates),
@@ -33,9 +32,8 @@ class ForwardWarpgroup {
 
     while (true) {
       while (blocks_left_ > 0) step();
-      const int finished = job_;
-      if (!take_job()) return end_job(finished);
-      step_into_job(finished);
+      if (!take_job()) return end_job();
+      step_into_job();
     }
   }
 
@@ -71,45 +69,57 @@ class ForwardWarpgroup {
     }
   }
 
-  FA_DEVICE void step_into_job(int finished) {
+  FA_DEVICE void step_into_job() {
     if constexpr (kSequential) {
-      end_job(finished);
+      end_job();
       out_.fill(0);
       step_without_values<true>();
     } else {
       Scores scores;
-      start_scores<true>(scores);
-      start_values();
-      pass_turn();
-      const RowEnds ends = end_rows(finished);
+      const auto start = [&] {
+        start_scores<true>(scores);
+        start_values();
+        pass_turn();
+      };
+      // Three warpgroups lack the registers to end the rows beside both products.
+      if constexpr (kOverlapped) start();
+      const RowEnds ends = end_rows();
+      if constexpr (!kOverlapped) start();
       set_up_rows();
       finish<1>(scores);
       take_softmax<true>(scores);
       finish_values();
       weights_ = to_operand<T>(scores);
-      write(finished, ends);
+      write(ends);
       out_.fill(0);
     }
   }
 
-  FA_DEVICE void end_job(int slot) {
+  FA_DEVICE void end_job() {
     start_values();
-    const RowEnds ends = end_rows(slot);
+    const RowEnds ends = end_rows();
     finish<0>(out_);
     v_.release();
-    write(slot, ends);
+    write(ends);
+  }
+
+  FA_DEVICE auto place_of(int job) const { return Reader(shared_.queue.gates, job); }
+  FA_DEVICE const Job& current_job() const { return shared_.queue.jobs[place_of(job_).stage()]; }
+  FA_DEVICE const Job& finished_job() const {
+    return shared_.queue.jobs[place_of(job_ - 1).stage()];
   }
 
   FA_DEVICE bool take_job() {
-    job_ = jobs_.take();
-    const Job& job = shared_.queue.jobs[job_];
+    job_ = uniform(job_ + 1);
+    place_of(job_).wait();
+    const Job& job = current_job();
     key_ = uniform(job.blocks.begin);
     blocks_left_ = uniform(job.blocks.count);
     return blocks_left_ > 0;
   }
 
   FA_DEVICE void set_up_rows() {
-    const Job& job = shared_.queue.jobs[job_];
+    const Job& job = current_job();
     const Band band(params_.problem, job.sequence);
     QueryRow own[2];
     QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
@@ -124,7 +134,7 @@ class ForwardWarpgroup {
   // The softmax needs a positive scale, whatever the descales hold, so Q takes their sign.
   template <class AnyTile>
   FA_DEVICE void take_scale(AnyTile& q) {
-    const float scale = __shfl_sync(kAllLanes, shared_.queue.jobs[job_].scale, 0);
+    const float scale = __shfl_sync(kAllLanes, current_job().scale, 0);
     scale_ = fmaxf(fabsf(scale), FLT_MIN);
     if (!(scale < 0)) return;
     FA_ROLLED for (int i = 0; i < sizeof q / 4; i += 128) {
@@ -193,15 +203,15 @@ class ForwardWarpgroup {
 
   FA_DEVICE Part part_of(const Job& job) const { return {job.split, params_.partials.splits}; }
 
-  FA_DEVICE RowEnds end_rows(int slot) const {
-    const Job& job = shared_.queue.jobs[slot];
+  FA_DEVICE RowEnds end_rows() const {
+    const Job& job = finished_job();
     QueryRow own[2];
     QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
     return {params_, job.sequence, part_of(job), own, softmax_, C::kFp8 ? job.gain : 1};
   }
 
-  FA_DEVICE void write(int slot, const RowEnds& ends) {
-    const Job& job = shared_.queue.jobs[slot];
+  FA_DEVICE void write(const RowEnds& ends) {
+    const Job& job = finished_job();
     QueryRow own[2];
     if constexpr (!C::kStagesOutput) {
       QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
@@ -216,18 +226,18 @@ class ForwardWarpgroup {
       staged_.publish();
     }
     __syncwarp();
-    jobs_.release(slot);
+    place_of(job_ - 1).release();
   }
 
   const ForwardParams& params_;
   typename C::Storage& shared_;
   const int index_;
-  Reader<JobQueue::kDepth> jobs_;
   Reader<C::kQStages> q_;
   Reader<C::kStages> k_, v_;
   Writer<1> staged_;
 
-  int job_, key_, blocks_left_;
+  int job_ = -1;  // counts them; one number spares registers over two places in the queue
+  int key_, blocks_left_;
   float scale_;  // of FP8
   RowMask mask_;
   Softmax softmax_;

@@ -75,17 +75,8 @@ struct Reader : Cursor<Stages> {
   // Waits until the current stage is full, and returns it.
   FA_DEVICE int wait() const { return this->wait_on(this->gates_.full, this->lap()); }
 
-  // Takes the stage that the next wait is for, which the caller must hand back through `release`.
-  FA_DEVICE int take() {
-    const int stage = wait();
-    this->advance();
-    return stage;
-  }
-
-  FA_DEVICE void release(int stage) { arrive_once(this->gates_.empty[stage]); }
-
   FA_DEVICE void release() {
-    release(this->stage());
+    arrive_once(this->gates_.empty[this->stage()]);
     this->advance();
   }
 };

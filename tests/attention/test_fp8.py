@@ -50,6 +50,33 @@ def test_packed(on_fp8, dim):
     assert_within_bound(out, [(q[r], k[r], v[r]) for r in rows_of(lengths)], scales, causal=True)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_descales_of_any_sign(on_fp8, dim):
+    q, (k, v) = on_fp8.randn(2, 300, 4, dim, dtype=FP8), on_fp8.randn(2, 2, 523, 2, dim, dtype=FP8)
+    scales = descales(on_fp8, 2)
+    scales["q_descale"] *= torch.tensor([[1, -1], [0, -1]], device=on_fp8.device)
+    out = fa3.flash_attn_func(q, k, v, **scales, causal=True)
+    assert_within_bound(out.flatten(0, 1), zip(q, k, v, strict=True), scales, causal=True)
+
+
+@pytest.mark.parametrize("dim", sampled([128, 200, 256], 256))
+@pytest.mark.parametrize("options", [{"causal": True}, {"window_size": (600, 9)}], ids=str)
+def test_many_queries_for_each_key(on_fp8, dim, options):
+    """Above size 128, these make Hopper transpose V ahead."""
+    q_lengths, k_lengths, scales = [600, 40, 0, 130], [777, 0, 9, 128], descales(on_fp8, 4)
+    q, (k, v) = on_fp8.randn(770, 16, dim, dtype=FP8), on_fp8.randn(2, 914, 2, dim, dtype=FP8)
+    cu = [on_fp8.ints(offsets(lengths)) for lengths in (q_lengths, k_lengths)]
+    out = fa3.flash_attn_varlen_func(q, k, v, *cu, 600, 777, **options, **scales)
+    pairs = zip(rows_of(q_lengths), rows_of(k_lengths), strict=True)
+    assert_within_bound(out, [(q[r], k[c], v[c]) for r, c in pairs], scales, **options)
+
+
+def test_repeated_call(on_fp8):
+    q = on_fp8.randn(1, 200, 2, 128, dtype=FP8)
+    first, *later = (fa3.flash_attn_func(q, q, q) for _ in range(3))
+    assert all(torch.equal(first, out) for out in later)
+
+
 @pytest.mark.sanitize
 @pytest.mark.parametrize(("dim", "page", "splits"), [(64, 0, 0), (128, 16, 3), (256, 256, 1)])
 def test_cache(on_fp8, dim, page, splits):
