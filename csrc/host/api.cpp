@@ -50,6 +50,11 @@ int run(const Call& call, void* workspace, int64_t workspace_bytes) {
 
 int fa_abi_version() { return FA_ABI_VERSION; }
 
+const char* fa_kernel_names() {
+  static const std::string names = fa::kernel_names();
+  return names.c_str();
+}
+
 const char* fa_last_error() { return fa::last_error.c_str(); }
 
 int fa_plan_forward(const fa_forward_call* call, fa_plan* plan) {

@@ -59,6 +59,17 @@ bool register_kernel(const Kernel& kernel) {
   return true;
 }
 
+std::string kernel_names() {
+  std::string names;
+  for (size_t role = 0; role < kRoleNames.size(); ++role) {
+    for (size_t element = 0; element < kElementNames.size(); ++element) {
+      for (const Entry& entry : entries(Role(role), fa_element(element)))
+        names += entry.name + '\n';
+    }
+  }
+  return names;
+}
+
 void require_built(const fa_attention& call, const Needs& needs, bool backward) {
   if (kDisabled == "_") return;
   const std::string size = std::to_string(needs.dim_class);

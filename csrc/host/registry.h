@@ -30,6 +30,8 @@ struct Needs {
   bool tall = false;  // prefer a tile of more than 128 queries
 };
 
+std::string kernel_names();
+
 // Throws FA_NOT_BUILT if a build flag left out what this call needs.
 void require_built(const fa_attention& call, const Needs& needs, bool backward);
 

@@ -133,6 +133,8 @@ typedef struct {
 FA_EXPORT int fa_abi_version(void);
 /* JSON that describes the build: source fingerprint, targets, flags and nvcc. */
 FA_EXPORT const char* fa_build_record(void);
+/* The name of each kernel in the library, one to a line. */
+FA_EXPORT const char* fa_kernel_names(void);
 /* Why this thread's last call failed. */
 FA_EXPORT const char* fa_last_error(void);
 

@@ -41,9 +41,10 @@ FA_DEVICE Storage& shared_storage() {
 }
 
 #ifdef FA_HEAD_DIM
-// Calls Kernels<Variant>::add() for each variant of this compilation.
+// Calls Kernels<Variant>::add() for each variant of this compilation. Both functions are static:
+// their bodies differ between compilations, and the linker would keep only one.
 template <template <class> class Kernels, class... Elements>
-bool add_variants_of() {
+static bool add_variants_of() {
   (Kernels<Variant<Elements, FA_HEAD_DIM, FA_VALUE_DIM, false>>::add(), ...);
 #if FA_MODIFIED
   (Kernels<Variant<Elements, FA_HEAD_DIM, FA_VALUE_DIM, true>>::add(), ...);
@@ -52,7 +53,7 @@ bool add_variants_of() {
 }
 
 template <template <class> class Kernels>
-bool add_variants() {
+static bool add_variants() {
 #ifdef FA_WITH_BF16
   add_variants_of<Kernels, bf16>();
 #endif

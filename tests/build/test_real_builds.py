@@ -1,6 +1,7 @@
 """Builds with real compilers, judged by the binary."""
 
 import ctypes
+import json
 import re
 import shutil
 import sys
@@ -78,9 +79,23 @@ def test_pypis_nvcc_on_a_machine_that_shows_no_toolkit(run, toy, provided, tmp_p
     assert check_library(run, toy / "flash_attn_dist" / library_name()) == ({"80", "120"}, {"80"})
 
 
+def registered_kernels(library):
+    """In the plan's terms, which leave out the tile and the part of a backward pass."""
+    loaded = ctypes.CDLL(library)
+    loaded.fa_kernel_names.restype = ctypes.c_char_p
+    names = loaded.fa_kernel_names().decode().split()
+    return {
+        re.sub(r"_(keys|queries|fused|\d+x\d+)", "", name) if "_d0_" not in name else "support"
+        for name in names
+        if "transpose" not in name
+    }
+
+
 def build_the_kernels(run, out, **settings):
-    command = (sys.executable, "-m", "flash_attn_dist", "build", "--out", out)
-    run(*command, cwd=REPOSITORY, **settings)
+    command = (sys.executable, "-m", "flash_attn_dist")
+    run(*command, "build", "--out", out, cwd=REPOSITORY, **settings)
+    planned = json.loads(run(*command, "plan", "--json", cwd=REPOSITORY, **settings).stdout)
+    assert registered_kernels(out / library_name()) == set(planned["kernels"])
     return check_library(run, out / library_name())
 
 

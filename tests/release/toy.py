@@ -11,6 +11,6 @@ def make_releasable_toy(root):
     shutil.copy(REPOSITORY / "build_matrix.yaml", root)
     shutil.copytree(REPOSITORY / "flash_attn_3_dist", root / "flash_attn_3_dist")
     header = root / "csrc/include/flash_attn.h"
-    attention = r"FA_EXPORT int fa_(?!abi_version)[^;]*;"  # the toy defines none of these
-    header.write_text(re.sub(attention, "", header.read_text()))
+    undefined = r"FA_EXPORT [\w *]+ fa_(?!abi_version|build_record|last_error)[^;]*;"
+    header.write_text(re.sub(undefined, "", header.read_text()))
     return root
