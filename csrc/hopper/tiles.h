@@ -1,4 +1,5 @@
 // Tile sizes of the Hopper kernels. A warpgroup computes 64 rows of the tile that stays.
+// An initialiser may leave out only its last fields: nvcc 12.0 drops whatever follows a gap.
 #pragma once
 
 namespace fa::hopper {
@@ -43,7 +44,12 @@ constexpr ForwardTile forward_tile(int dim, int value_dim) {
             .stages_output = true};
   }
   if (dim <= 128)
-    return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 2, .stages_output = true};
+    return {.warpgroups = 2,
+            .keys = 128,
+            .stages = 2,
+            .q_stages = 2,
+            .order = Order::kOverlapped,
+            .stages_output = true};
   // From here on, as many keys as fit twice beside Q.
   if (value_dim <= 128) return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 1};
   return {.warpgroups = 2, .keys = dim <= 192 ? 112 : 80, .stages = 2, .q_stages = 1};
@@ -59,6 +65,7 @@ constexpr ForwardTile fp8_forward_tile(int dim) {
             .stages = 3,
             .q_stages = 2,
             .order = Order::kSequential,
+            .stages_output = false,
             .turns = false};
   }
   return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 1};

@@ -14,11 +14,11 @@ __global__ void zero_counter(int* counter) {
 
 template <class T, class Function>
 static void add(Role role, Function* function, int threads, int rows) {
-  register_kernel(Kernel{.role = role,
-                         .function = reinterpret_cast<const void*>(function),
-                         .element = kElementId<T>,
-                         .threads = threads,
-                         .queries = rows});
+  Kernel kernel{role, reinterpret_cast<const void*>(function), kElementId<T>};
+  // Not designated: after a skipped field, nvcc 12.0 silently drops the remaining initialisers.
+  kernel.threads = threads;
+  kernel.queries = rows;
+  register_kernel(kernel);
 }
 
 template <class T>

@@ -79,14 +79,17 @@ def test_pypis_nvcc_on_a_machine_that_shows_no_toolkit(run, toy, provided, tmp_p
     assert check_library(run, toy / "flash_attn_dist" / library_name()) == ({"80", "120"}, {"80"})
 
 
-def registered_kernels(library):
-    """In the plan's terms, which leave out the tile and the part of a backward pass."""
+def kernel_names(library):
     loaded = ctypes.CDLL(library)
     loaded.fa_kernel_names.restype = ctypes.c_char_p
-    names = loaded.fa_kernel_names().decode().split()
+    return loaded.fa_kernel_names().decode().split()
+
+
+def registered_kernels(library):
+    """In the plan's terms, which leave out the tile and the part of a backward pass."""
     return {
         re.sub(r"_(keys|queries|fused|\d+x\d+)", "", name) if "_d0_" not in name else "support"
-        for name in names
+        for name in kernel_names(library)
         if "transpose" not in name
     }
 
@@ -99,9 +102,13 @@ def build_the_kernels(run, out, **settings):
     return check_library(run, out / library_name())
 
 
-def test_a_real_users_flags_with_nvcc_12_6(run, provided, tmp_path):
-    settings = {"CUDA_HOME": str(provided("TEST_CUDA_12")), **disabling(*USERS_FLAGS)}
-    assert build_the_kernels(run, tmp_path, **settings) == ({"90", "90a"}, set())
+def test_a_real_users_flags_with_nvcc_12_6_and_the_oldest(run, provided, tmp_path):
+    names = []
+    for toolkit in ("TEST_CUDA_12", "TEST_CUDA_12_0"):
+        settings = {"CUDA_HOME": str(provided(toolkit)), **disabling(*USERS_FLAGS)}
+        assert build_the_kernels(run, tmp_path / toolkit, **settings) == ({"90", "90a"}, set())
+        names.append(kernel_names(tmp_path / toolkit / library_name()))
+    assert names[0] == names[1] and "merge_bf16_d0_4x0" in names[0]
 
 
 def test_inference_only_with_the_release_compiler_has_no_slowed_kernel(run, provided, tmp_path):
