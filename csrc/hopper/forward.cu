@@ -1,7 +1,6 @@
-// The Hopper forward. Each step does Q K^T and the softmax of one block, and P V of the block
-// before. Warpgroups take turns to start their products, so that one's softmax meets another's
-// products. The steps run on across jobs: a job's first Q K^T goes with the last P V of the job
-// before, so short sequences never drain the tensor cores.
+// The Hopper forward: for each block of keys, Q K^T, the softmax and P V, in an order that tiles.h
+// chooses. Warpgroups take turns to start their products, so that one's softmax meets another's
+// products.
 #include "hopper/forward_loads.cuh"
 #include "shared/instances.cuh"
 #include "shared/output.cuh"
@@ -26,81 +25,97 @@ class ForwardWarpgroup {
   FA_DEVICE void run() {
     if (!take_job()) return;
     if (index_ == C::kWarpgroups - 1) pass_turn();
-    out_.fill(0);
-    step_without_values<true>();
-    if (kOverlapped && blocks_left_ > 0) k_.wait();
-
-    while (true) {
-      while (blocks_left_ > 0) step();
-      if (!take_job()) return end_job();
-      step_into_job();
+    if constexpr (kSequential) {
+      run_in_sequence();
+    } else {
+      run_in_pairs();
     }
   }
 
  private:
   static constexpr bool kOverlapped = C::kOrder == Order::kOverlapped;
   static constexpr bool kSequential = C::kOrder == Order::kSequential;
+  static constexpr bool kKeysEarly = C::kOrder != Order::kPaired;
 
+  FA_DEVICE void run_in_sequence() {
+    for (bool more = true; more;) {
+      out_.fill(0);
+      whole_block<true>();
+      while (blocks_left_ > 0) whole_block<false>();
+      more = take_job();
+      write(end_rows());
+    }
+  }
+
+  // Each wait for a load falls into the time of the product before.
   template <bool NewJob>
-  FA_DEVICE void step_without_values() {
+  FA_DEVICE void whole_block() {
     Scores scores;
     start_scores<NewJob>(scores);
     pass_turn();
     if (NewJob) set_up_rows();
+    v_.wait();
     finish<0>(scores);
     take_softmax<NewJob>(scores);
+    weights_ = to_operand<T>(scores);
+    start_values();
+    finish_values();
+  }
+
+  // Pairs Q K^T of one block with P V of the block before, also from one job to the next, so that
+  // short sequences never drain the tensor cores.
+  FA_DEVICE void run_in_pairs() {
+    out_.fill(0);
+    Scores scores;
+    start_scores<true>(scores);
+    pass_turn();
+    set_up_rows();
+    finish<0>(scores);
+    take_softmax<true>(scores);
+    weights_ = to_operand<T>(scores);
+    wait_for_next_keys();
+    while (true) {
+      while (blocks_left_ > 0) step();
+      if (!take_job()) break;
+      step_into_job();
+    }
+    start_values();
+    const RowEnds ends = end_rows();
+    finish<0>(out_);
+    write(ends);
+  }
+
+  template <bool NewJob>
+  FA_DEVICE void start_pair(Scores& scores) {
+    start_scores<NewJob>(scores);
+    start_values();
+    pass_turn();
+  }
+
+  template <bool NewJob>
+  FA_DEVICE void finish_pair(Scores& scores) {
+    finish<1>(scores);
+    take_softmax<NewJob>(scores);
+    finish_values();
     weights_ = to_operand<T>(scores);
   }
 
   FA_DEVICE void step() {
-    if constexpr (kSequential) {
-      start_values();
-      finish_values();
-      step_without_values<false>();
-    } else {
-      Scores scores;
-      start_scores<false>(scores);
-      start_values();
-      pass_turn();
-      finish<1>(scores);
-      take_softmax<false>(scores);
-      finish_values();
-      weights_ = to_operand<T>(scores);
-    }
+    Scores scores;
+    start_pair<false>(scores);
+    finish_pair<false>(scores);
   }
 
   FA_DEVICE void step_into_job() {
-    if constexpr (kSequential) {
-      end_job();
-      out_.fill(0);
-      step_without_values<true>();
-    } else {
-      Scores scores;
-      const auto start = [&] {
-        start_scores<true>(scores);
-        start_values();
-        pass_turn();
-      };
-      // Three warpgroups lack the registers to end the rows beside both products.
-      if constexpr (kOverlapped) start();
-      const RowEnds ends = end_rows();
-      if constexpr (!kOverlapped) start();
-      set_up_rows();
-      finish<1>(scores);
-      take_softmax<true>(scores);
-      finish_values();
-      weights_ = to_operand<T>(scores);
-      write(ends);
-      out_.fill(0);
-    }
-  }
-
-  FA_DEVICE void end_job() {
-    start_values();
+    Scores scores;
+    // Three warpgroups lack the registers to end the rows beside both products.
+    if constexpr (kOverlapped) start_pair<true>(scores);
     const RowEnds ends = end_rows();
-    finish<0>(out_);
-    v_.release();
+    if constexpr (!kOverlapped) start_pair<true>(scores);
+    set_up_rows();
+    finish_pair<true>(scores);
     write(ends);
+    out_.fill(0);
   }
 
   FA_DEVICE auto place_of(int job) const { return Reader(shared_.queue.gates, job); }
@@ -148,24 +163,29 @@ class ForwardWarpgroup {
   FA_DEVICE void start_scores(Scores& scores) {
     auto& q = shared_.q[index_][NewJob ? q_.wait() : q_.stage()];
     if constexpr (NewJob && C::kFp8) take_scale(q);
-    const auto keys = rows(shared_.k[NewJob || !kOverlapped ? k_.wait() : k_.stage()]);
+    const auto keys = rows(shared_.k[NewJob || !kKeysEarly ? k_.wait() : k_.stage()]);
     if (C::kTurns) meet(index_ + 1);
     start_product<T, C::kHeadDim>(scores, rows(q), keys);
   }
 
   FA_DEVICE void start_values() {
-    if (correction_due_) correction_.apply(out_);
+    if (!kSequential && correction_due_) correction_.apply(out_);
+    const int stage = kSequential ? v_.stage() : v_.wait();
     if constexpr (C::kFp8) {
-      start_adding<T, C::kKeys>(out_, weights_, rows(shared_.v_transposed[v_.wait()]));
+      start_adding<T, C::kKeys>(out_, weights_, rows(shared_.v_transposed[stage]));
     } else {
-      start_adding<T, C::kKeys>(out_, weights_, columns(shared_.v[v_.wait()]));
+      start_adding<T, C::kKeys>(out_, weights_, columns(shared_.v[stage]));
     }
   }
 
+  FA_DEVICE void wait_for_next_keys() const {
+    if (kKeysEarly && blocks_left_ > 0) k_.wait();
+  }
+
   FA_DEVICE void finish_values() {
-    // Waiting for K here, though it is needed only later, ends the basic block. Otherwise ptxas
-    // moves the wait for P V above the softmax, and the two no longer overlap.
-    if (kOverlapped && blocks_left_ > 0) k_.wait();
+    // This wait also ends the basic block. Without it ptxas moves the wait for P V above the
+    // softmax, which is all that sets the paired order apart from the overlapped one.
+    wait_for_next_keys();
     finish<0>(out_);
     v_.release();
   }

@@ -4,11 +4,11 @@
 
 namespace fa::hopper {
 
-// How a step of the forward orders Q K^T of one block, P V of the block before, and the softmax.
+// How the forward orders its two products and the softmax.
 enum class Order {
-  kOverlapped,  // the softmax runs during P V
+  kOverlapped,  // the softmax runs during P V of the block before
   kPaired,      // both products start together, and the other warpgroups cover the softmax
-  kSequential,  // P V ends first, so P and the scores can share registers
+  kSequential,  // one after another, so P and the scores can share registers
 };
 
 struct ForwardTile {
@@ -43,13 +43,14 @@ constexpr ForwardTile forward_tile(int dim, int value_dim) {
             .order = Order::kPaired,
             .stages_output = true};
   }
-  if (dim <= 128)
+  if (dim <= 128) {
     return {.warpgroups = 2,
             .keys = 128,
             .stages = 2,
             .q_stages = 2,
             .order = Order::kOverlapped,
             .stages_output = true};
+  }
   // From here on, as many keys as fit twice beside Q.
   if (value_dim <= 128) return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 1};
   return {.warpgroups = 2, .keys = dim <= 192 ? 112 : 80, .stages = 2, .q_stages = 1};
