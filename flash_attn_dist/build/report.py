@@ -43,7 +43,7 @@ def _rows(plan: Plan) -> dict[str, Any]:
         "ninja": tools.ninja or _FROM_PYPI,
         "gencode": f"\n{'':15}".join(plan.gencode.all_values()),
         "disabled": " ".join(sorted(plan.disabled)),
-        "work": f"{len(_kernels(plan))} kernels in {len(plan.units)} files",
+        "work": f"{len(_kernels(plan))} kernel variants in {len(plan.units)} files",
         "jobs": f"{plan.jobs.count} ({plan.jobs.reason})",
     }
 

@@ -99,16 +99,19 @@ def build_the_kernels(run, out, **settings):
     run(*command, "build", "--out", out, cwd=REPOSITORY, **settings)
     planned = json.loads(run(*command, "plan", "--json", cwd=REPOSITORY, **settings).stdout)
     assert registered_kernels(out / library_name()) == set(planned["kernels"])
-    return check_library(run, out / library_name())
+    return out / library_name()
 
 
 def test_a_real_users_flags_with_nvcc_12_6_and_the_oldest(run, provided, tmp_path):
-    names = []
-    for toolkit in ("TEST_CUDA_12", "TEST_CUDA_12_0"):
-        settings = {"CUDA_HOME": str(provided(toolkit)), **disabling(*USERS_FLAGS)}
-        assert build_the_kernels(run, tmp_path / toolkit, **settings) == ({"90", "90a"}, set())
-        names.append(kernel_names(tmp_path / toolkit / library_name()))
-    assert names[0] == names[1] and "merge_bf16_d0_4x0" in names[0]
+    flags = disabling(*USERS_FLAGS)
+    usual, oldest = (
+        build_the_kernels(run, tmp_path / toolkit, CUDA_HOME=str(provided(toolkit)), **flags)
+        for toolkit in ("TEST_CUDA_12", "TEST_CUDA_12_0")
+    )
+    assert check_library(run, usual) == ({"90", "90a"}, set())
+    # CUDA 13's cuobjdump cannot read 12.0's cubins. The names hold each kernel's tile.
+    assert kernel_names(oldest) == kernel_names(usual)
+    assert "merge_bf16_d0_4x0" in kernel_names(oldest)
 
 
 def test_inference_only_with_the_release_compiler_has_no_slowed_kernel(run, provided, tmp_path):
@@ -118,5 +121,7 @@ def test_inference_only_with_the_release_compiler_has_no_slowed_kernel(run, prov
         "FLASH_ATTN_CUDA_ARCHS": "90",
         "FLASH_ATTN_CHECK_KERNELS": "1",
     }
-    cubins, _ = build_the_kernels(run, tmp_path, **settings, **disabling(*flags))
+    cubins, _ = check_library(
+        run, build_the_kernels(run, tmp_path, **settings, **disabling(*flags))
+    )
     assert cubins == {"90", "90a"}
