@@ -24,6 +24,7 @@ def wheel_settings(spec: WheelSpec) -> dict[str, str]:
         return ALWAYS | {"BUILD_TARGET": "rocm"}
     return ALWAYS | {
         "BUILD_TARGET": "cuda",
+        "FLASH_ATTN_CHECK_KERNELS": "1",
         "FLASH_ATTN_PLATFORM_TAG": spec.system.tag,
         "FLASH_ATTN_CUDA_ARCHS": ";".join(map(str, spec.archs)),
         **{DISABLE_PREFIX + flag: "1" for flag in sorted(spec.disable)},
