@@ -95,7 +95,8 @@ def _triton() -> Backend:
     except ImportError as error:
         raise Problem(
             f"the triton backend cannot be loaded: {error}",
-            fix="install torch 2.7 or later with its Triton, or set FLASH_ATTN_BACKEND=reference",
+            fix="install torch 2.7 or later (2.8 on NVIDIA GPUs) with its Triton, "
+            "or set FLASH_ATTN_BACKEND=reference",
         ) from error
 
 
