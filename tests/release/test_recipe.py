@@ -20,7 +20,8 @@ def test_the_build_makes_what_the_matrix_says_on_any_machine(matrix):
         settings = Settings(neutral(stray) | wheel_settings(spec))
         order = make_order(destination(machine, settings), settings)
         assert (order.required, order.optional, order.disabled) == (spec.archs, (), frozenset())
-        assert bool(order.pure) == (spec.name == "rocm") != settings.check_kernels
+        assert bool(order.pure) == (spec.name == "rocm")
+        assert settings.check_kernels == (spec.name != "rocm")
         assert settings.force_build and settings.max_jobs == 3 and not settings.check()
 
 
