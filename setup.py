@@ -1,6 +1,6 @@
 """Hands setuptools the commands from flash_attn_dist. docs/building.md lists the settings."""
 
-from flash_attn_dist.build.project import insist_on_base
+from flash_attn_dist.build.survey import insist_on_base
 from flash_attn_dist.errors import exit_on_problem
 
 with exit_on_problem():

@@ -6,11 +6,11 @@ import argparse
 from collections.abc import Sequence
 
 from flash_attn_dist import VERSION
-from flash_attn_dist.build import command as build
-from flash_attn_dist.doctor import command as doctor
+from flash_attn_dist.build import cli as build
+from flash_attn_dist.doctor import cli as doctor
 from flash_attn_dist.errors import exit_on_problem
-from flash_attn_dist.fetch import command as fetch
-from flash_attn_dist.release import command as release
+from flash_attn_dist.fetch import cli as fetch
+from flash_attn_dist.release import cli as release
 from flash_attn_dist.settings import reference_table
 
 _INTERRUPTED = 130

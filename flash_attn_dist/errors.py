@@ -18,6 +18,10 @@ class Problem(RuntimeError):
         self.fix = fix
 
 
+class NoLibrary(Problem):
+    """No kernel library at hand can serve the GPU."""
+
+
 @contextmanager
 def exit_on_problem() -> Iterator[None]:
     """Wraps an entry point, so that a Problem becomes one message and exit status 1."""

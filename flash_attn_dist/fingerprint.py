@@ -1,4 +1,4 @@
-"""Names the sources that a library is made from, so that one from other sources is recognised."""
+"""Hashes the sources of a library or a wheel, so that one from other sources is recognised."""
 
 from __future__ import annotations
 
@@ -40,3 +40,18 @@ def package_fingerprint() -> str:
     """The fingerprint that a library must have to serve this copy of the package."""
     stored = PACKAGE / FINGERPRINT_FILE
     return stored.read_text().strip() if stored.exists() else source_fingerprint(PACKAGE.parent)
+
+
+_MODULES = ("flash_attn_2_cuda.py", "flash_attn/**/[!.]*.py", "flash_attn_dist/**/[!.]*.py")
+
+
+def python_modules(root: Path) -> dict[str, Path]:
+    """The Python files that a wheel holds, by their name in it."""
+    files = (file for pattern in _MODULES for file in root.glob(pattern))
+    return {file.relative_to(root).as_posix(): file for file in files}
+
+
+def wheel_sources(root: Path) -> str:
+    """Covers the Python files too. It is the same for a checkout and for its unpacked sdist."""
+    packaging = {name: root / name for name in ("pyproject.toml", "setup.py")}
+    return digest(source_files(root) | python_modules(root) | packaging)

@@ -12,7 +12,7 @@ class Code(enum.Enum):
 
     HOST = "host"  # none
     PORTABLE = "portable"  # every target, all from compute_80
-    CHAINED = "chained"  # every target; from compute_90 for sm_90 and later, to overlap launches
+    PDL = "pdl"  # every target; sm_90 and later from compute_90, for programmatic dependent launch
     HOPPER = "hopper"  # sm_90a alone
 
 
@@ -59,7 +59,7 @@ _SOURCES = (
     _Source("hopper/backward.cu", Code.HOPPER, "BACKWARD", frozenset({"SOFTCAP"})),
     _Source("hopper/forward.cu", Code.HOPPER, modifiers=frozenset({"SOFTCAP"}), fp8=True),
     _Source("portable/forward.cu", Code.PORTABLE, modifiers=_MODIFIER_FLAGS),
-    _Source("portable/decode.cu", Code.CHAINED),
+    _Source("portable/decode.cu", Code.PDL),
 )
 _HOST_SOURCES = (
     "api",
@@ -116,5 +116,5 @@ def units(disabled: Set[str], hopper: bool) -> list[Unit]:
         Unit(f"host_{name}", f"host/{name}.cpp", Code.HOST, defines.get(name, ()))
         for name in _HOST_SOURCES
     ]
-    support = Unit("support", "support/support.cu", Code.CHAINED, kernels=("support",))
+    support = Unit("support", "support/support.cu", Code.PDL, kernels=("support",))
     return [*_kernel_units(disabled, hopper), support, *host]

@@ -2,37 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from flash_attn_dist import remedies
-from flash_attn_dist.errors import Problem
+from flash_attn_dist.errors import NoLibrary, Problem
 from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
 from flash_attn_dist.machine import Driver, Gpu
-from flash_attn_dist.record import BuildRecord
+from flash_attn_dist.record import BuildRecord, library_name
 from flash_attn_dist.settings import DISABLE_PREFIX, Settings
-
-
-class NoLibrary(Problem):
-    """No library at hand can serve the GPU."""
 
 
 @dataclass(frozen=True)
 class Library:
     path: Path
     record: BuildRecord
-
-
-def library_name(system: str = sys.platform) -> str:
-    """The library's file name. In a wheel it lies in the folder flash_attn_dist."""
-    return "flash_attn.dll" if system == "win32" else "libflash_attn.so"
-
-
-def fetched_libraries(settings: Settings, fingerprint: str) -> Path:
-    """The folder in which each fetched library is FOLDER/<any name>/<library name>."""
-    return settings.cache_dir / "libraries" / fingerprint
 
 
 def _read(path: Path) -> BuildRecord | Problem:
@@ -46,18 +31,9 @@ def read_candidates(settings: Settings, fingerprint: str) -> dict[Path, BuildRec
     """The libraries to consider, best first: the installed one, then the fetched ones."""
     if settings.library:
         return {settings.library: _read(settings.library)}
-    fetched = fetched_libraries(settings, fingerprint).glob(f"[!.]*/{library_name()}")
+    fetched = settings.fetched_libraries(fingerprint).glob(f"[!.]*/{library_name()}")
     paths = (*PACKAGE.glob(library_name()), *sorted(fetched, reverse=True))
     return {path: _read(path) for path in paths}
-
-
-def objections(
-    record: BuildRecord, fingerprint: str | None, gpus: Sequence[Gpu], driver: Driver | None
-) -> list[str]:
-    """Why a library with this record must not be loaded. No `fingerprint` admits any sources."""
-    if fingerprint not in (None, record.fingerprint):
-        return [f"it was built from other sources ({record.fingerprint}, not {fingerprint})"]
-    return record.code.objections(gpus, driver)
 
 
 def refusal(
@@ -71,7 +47,7 @@ def refusal(
     """Why a candidate cannot be used, if it cannot."""
     if isinstance(record, Problem):
         return record.what
-    reasons = objections(record, None if settings.library else fingerprint, gpus, driver)
+    reasons = record.objections(None if settings.library else fingerprint, gpus, driver)
     flag = f", built with {DISABLE_PREFIX}SM80" if "SM80" in record.disabled else ""
     return f"{path}{flag}: {reasons[0]}" if reasons else None
 
@@ -108,7 +84,7 @@ def find_library(gpu: Gpu, driver: Driver | None, settings: Settings | None = No
     except NoLibrary:
         if settings.library or not settings.auto_fetch:
             raise
-    from flash_attn_dist.fetch.library import fetch_library  # imports requests, which is slow
+    from flash_attn_dist.fetch.fetcher import fetch_library  # imports requests, which is slow
 
     fetch_library([gpu], driver, settings)
     return choose(read_candidates(settings, fingerprint), fingerprint, gpu, driver, settings)

@@ -1,20 +1,28 @@
-"""The build record: JSON inside the library, which can be read without loading it."""
+"""The kernel library's file name, and its build record: JSON that is read without loading it."""
 
 from __future__ import annotations
 
 import json
 import mmap
 import re
+import sys
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from flash_attn_dist.device_code import DeviceCode
 from flash_attn_dist.errors import Problem
+from flash_attn_dist.machine import Driver, Gpu
 
 FORMAT = 1
 _MARKER = "flash_attn_build_record"  # the first key, whose value is the format
 _IN_BINARY = re.compile(rb'\{"%b": [^\0]*' % _MARKER.encode())
+
+
+def library_name(system: str = sys.platform) -> str:
+    """The library's file name. In a wheel it lies in the folder flash_attn_dist."""
+    return "flash_attn.dll" if system == "win32" else "libflash_attn.so"
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,14 @@ class BuildRecord:
     def code(self) -> DeviceCode:
         major, minor = self.nvcc.split(".")[:2]
         return DeviceCode((int(major), int(minor)), self.cubins, self.ptx)
+
+    def objections(
+        self, fingerprint: str | None, gpus: Sequence[Gpu], driver: Driver | None
+    ) -> list[str]:
+        """Why this library must not be loaded. No `fingerprint` admits any sources."""
+        if fingerprint not in (None, self.fingerprint):
+            return [f"it was built from other sources ({self.fingerprint}, not {fingerprint})"]
+        return self.code.objections(gpus, driver)
 
     def to_dict(self) -> dict[str, Any]:
         return {_MARKER: FORMAT, **asdict(self)}

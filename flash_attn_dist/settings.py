@@ -147,6 +147,10 @@ class Settings:
     def wheel_version(self) -> str:
         return f"{VERSION}.{self.local_version}" if self.local_version else VERSION
 
+    def fetched_libraries(self, fingerprint: str) -> Path:
+        """The folder in which each fetched library is FOLDER/<any name>/<library name>."""
+        return self.cache_dir / "libraries" / fingerprint
+
     def source(self, attribute: str) -> str | None:
         """The variable that gave this attribute its value, or None if that is the default."""
         return DECLARED[attribute].source(self.environ)

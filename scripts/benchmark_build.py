@@ -9,12 +9,11 @@ from pathlib import Path
 
 from flash_attn_dist import machine
 from flash_attn_dist.build import report
-from flash_attn_dist.build.library import build_library
+from flash_attn_dist.build.compile import build_library
 from flash_attn_dist.build.plan import Plan
-from flash_attn_dist.build.project import ROOT
-from flash_attn_dist.build.survey import Survey
+from flash_attn_dist.build.survey import ROOT, Survey
 from flash_attn_dist.errors import Problem, exit_on_problem
-from flash_attn_dist.library import library_name
+from flash_attn_dist.record import library_name
 from flash_attn_dist.settings import Settings
 
 BUDGET_CPU_MINUTES = 30

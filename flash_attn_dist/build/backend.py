@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from flash_attn_dist.build import requirements
-from flash_attn_dist.build.project import ROOT, insist_on_base, missing_tools, survey
+from flash_attn_dist.build.survey import ROOT, insist_on_base, missing_tools, survey
 from flash_attn_dist.errors import exit_on_problem
 from flash_attn_dist.terminal import off_screen, say
 
@@ -25,13 +25,13 @@ def _setuptools() -> ModuleType:
 
 
 def _prebuilt() -> Path | None:
-    settings, order = survey().settings, survey().order
-    if order.pure or settings.force_build:
+    settings, spec = survey().settings, survey().spec
+    if spec.pure or settings.force_build:
         return None
-    from flash_attn_dist.fetch.prebuilt import prebuilt_wheel
+    from flash_attn_dist.fetch.fetcher import prebuilt_wheel
 
-    listed = order.required if settings.archs else ()
-    return prebuilt_wheel(ROOT, survey().machine, settings, listed, order.disabled)
+    listed = spec.required if settings.archs else ()
+    return prebuilt_wheel(ROOT, survey().machine, settings, listed, spec.disabled)
 
 
 def _missing(editable: bool = False) -> list[str]:

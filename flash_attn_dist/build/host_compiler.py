@@ -8,9 +8,15 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from flash_attn_dist.build.commands import OBJECTS_FILE, HostCompiler, Toolchain
-from flash_attn_dist.build.diagnostics import first_error
-from flash_attn_dist.build.workspace import environment, workspace, write_files
+from flash_attn_dist.build.compiler_output import first_error
+from flash_attn_dist.build.toolchain import (
+    OBJECTS_FILE,
+    HostCompiler,
+    Toolchain,
+    environment,
+    workspace,
+    write_files,
+)
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.process import attempt, output_of
 from flash_attn_dist.settings import Settings

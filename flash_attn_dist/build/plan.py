@@ -1,4 +1,4 @@
-"""The plan of a source build: a pure function of the order, the machine and the chosen tools."""
+"""The plan of a source build: a pure function of the spec, the machine and the chosen tools."""
 
 from __future__ import annotations
 
@@ -7,17 +7,37 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from flash_attn_dist import kernels
-from flash_attn_dist.build import fitness, requirements
-from flash_attn_dist.build.commands import Toolchain
-from flash_attn_dist.build.gencode import Gencode
-from flash_attn_dist.build.jobs import Jobs, size_jobs
-from flash_attn_dist.build.order import Order
+from flash_attn_dist.build import requirements
+from flash_attn_dist.build.spec import BuildSpec
+from flash_attn_dist.build.targets import Gencode
+from flash_attn_dist.build.toolchain import Toolchain
+from flash_attn_dist.build.toolkit_choice import assign_cubins, shortfall
 from flash_attn_dist.build.toolkits import Toolkit
 from flash_attn_dist.device_code import DeviceCode
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.machine import Machine
+from flash_attn_dist.machine.facts import GIB, Machine
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.settings import DISABLE_PREFIX, Settings
+
+MEMORY_PER_JOB = 2 * GIB  # above the peak that scripts/benchmark-build measures
+
+
+@dataclass(frozen=True)
+class Jobs:
+    count: int
+    threads: int  # of each nvcc
+    reason: str
+
+
+def size_jobs(machine: Machine, settings: Settings) -> Jobs:
+    threads = settings.nvcc_threads or machine.cpus
+    # A file has at most two front-end passes to run side by side; other threads need little.
+    fitting = machine.memory // (MEMORY_PER_JOB * min(threads, 2))
+    count = max(1, min(machine.cpus // threads, fitting))
+    limits = f"{machine.cpus} CPUs and {machine.memory / GIB:.1f} GiB of free memory"
+    if settings.max_jobs is None:
+        return Jobs(count, threads, limits)
+    return Jobs(settings.max_jobs, threads, f"MAX_JOBS; {limits} would suggest {count}")
 
 
 @dataclass(frozen=True)
@@ -82,9 +102,9 @@ def _setting_notes(settings: Settings, disabled: frozenset[str]) -> Iterator[str
         yield f"each of these saves nothing here, so its feature stays: {flags}"
 
 
-def pure_plan(order: Order, settings: Settings) -> PurePlan:
-    reason = order.pure or "FLASH_ATTENTION_SKIP_CUDA_BUILD is set; `fetch` can add kernels later"
-    return PurePlan(reason, order.skipped, list(_setting_notes(settings, frozenset())))
+def pure_plan(spec: BuildSpec, settings: Settings) -> PurePlan:
+    reason = spec.pure or "FLASH_ATTENTION_SKIP_CUDA_BUILD is set; `fetch` can add kernels later"
+    return PurePlan(reason, spec.skipped, list(_setting_notes(settings, frozenset())))
 
 
 def _units(disabled: frozenset[str], hopper: bool) -> list[kernels.Unit]:
@@ -95,14 +115,14 @@ def _units(disabled: frozenset[str], hopper: bool) -> list[kernels.Unit]:
     return units
 
 
-def make_plan(order: Order, machine: Machine, settings: Settings, tools: Tools) -> Plan:
-    cubins = fitness.assign_cubins(tools.toolkit, order, machine)
+def make_plan(spec: BuildSpec, machine: Machine, settings: Settings, tools: Tools) -> Plan:
+    cubins = assign_cubins(tools.toolkit, spec, machine)
     built = {sm: cubin for sm, cubin in cubins.items() if cubin}
-    gencode = Gencode(tuple(sorted(set(built.values()))), with_ptx="SM80" not in order.disabled)
-    unknown = {sm: f"a default, and {fitness.shortfall(sm)}" for sm in cubins if sm not in built}
+    gencode = Gencode(tuple(sorted(set(built.values()))), with_ptx="SM80" not in spec.disabled)
+    unknown = {sm: f"a default, and {shortfall(sm)}" for sm in cubins if sm not in built}
     code = DeviceCode(tools.toolkit.release, gencode.cubin_names, gencode.ptx)
     notes = [
-        *_setting_notes(settings, order.disabled),
+        *_setting_notes(settings, spec.disabled),
         *(f"passed over: {reason}" for reason in tools.passed_over),
         *(f"sm_{sm} runs the sm_{cubin} cubin" for sm, cubin in built.items() if sm != cubin),
         *(f"it will not run here: {why}" for why in code.objections(machine.gpus, machine.driver)),
@@ -110,9 +130,9 @@ def make_plan(order: Order, machine: Machine, settings: Settings, tools: Tools) 
     return Plan(
         tools=tools,
         gencode=gencode,
-        units=_units(order.disabled, gencode.hopper),
-        disabled=order.disabled,
+        units=_units(spec.disabled, gencode.hopper),
+        disabled=spec.disabled,
         jobs=size_jobs(machine, settings),
-        skipped=order.skipped | unknown,
+        skipped=spec.skipped | unknown,
         notes=notes,
     )

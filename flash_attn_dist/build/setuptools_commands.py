@@ -12,11 +12,11 @@ from setuptools.command.build import build
 from setuptools.command.build_ext import build_ext
 
 from flash_attn_dist.build import report
-from flash_attn_dist.build.library import build_library
+from flash_attn_dist.build.compile import build_library
 from flash_attn_dist.build.plan import Plan
-from flash_attn_dist.build.project import ROOT, current_plan, survey
+from flash_attn_dist.build.survey import ROOT, current_plan, survey
 from flash_attn_dist.fingerprint import FINGERPRINT_FILE, PACKAGE, source_fingerprint
-from flash_attn_dist.library import library_name
+from flash_attn_dist.record import library_name
 from flash_attn_dist.settings import Settings
 
 

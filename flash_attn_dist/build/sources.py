@@ -9,7 +9,7 @@ import posixpath
 import re
 from pathlib import Path
 
-from flash_attn_dist.build.commands import INCLUDE_FOLDERS
+from flash_attn_dist.build.toolchain import INCLUDE_FOLDERS
 from flash_attn_dist.fingerprint import digest_contents, source_files
 from flash_attn_dist.kernels import Code, Unit
 from flash_attn_dist.record import BuildRecord

@@ -11,7 +11,7 @@ from urllib.request import url2pathname
 
 from flash_attn_dist import values
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch import manifest
+from flash_attn_dist.formats import manifest
 
 # People paste the address of the manifest, of the page, or of an index.
 _INSIDE = re.compile(r"(/(cu[0-9]{2}|rocm)(/flash-attn)?)?(/(manifest\.json|index\.html)?)*$")

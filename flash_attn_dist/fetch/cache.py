@@ -8,9 +8,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch.archive import library_in, read_wheel
-from flash_attn_dist.fetch.manifest import File, Wheel
 from flash_attn_dist.fetch.origin import Origin
+from flash_attn_dist.formats.manifest import File, Wheel
+from flash_attn_dist.formats.wheel import library_in, read_wheel
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.terminal import progress
 

@@ -9,8 +9,7 @@ from packaging.tags import Tag, sys_tags
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
-from flash_attn_dist import library
-from flash_attn_dist.fetch.manifest import Manifest, Wheel
+from flash_attn_dist.formats.manifest import Manifest, Wheel
 from flash_attn_dist.machine import Driver, Gpu
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.settings import DISABLE_PREFIX
@@ -73,7 +72,7 @@ def _objections(wheel: Wheel, manifest: Manifest, need: Need) -> Iterator[str]:
     elif wheel.record is None:
         yield "it holds no kernel library"
     else:
-        yield from library.objections(wheel.record, need.fingerprint, need.gpus, need.driver)
+        yield from wheel.record.objections(need.fingerprint, need.gpus, need.driver)
         if need.build:
             if version != Version(need.build.version):
                 yield f"it has version {version}, and this build is {need.build.version}"

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fetch.address import Url, parse_address
-from flash_attn_dist.fetch.manifest import MAX_MANIFEST_BYTES, NAME, File, Manifest
-from flash_attn_dist.fetch.remote import read_remote
-from flash_attn_dist.fetch.stamp import Stamp
+from flash_attn_dist.fetch.download import read_remote
+from flash_attn_dist.formats.manifest import MAX_MANIFEST_BYTES, NAME, File, Manifest
+from flash_attn_dist.formats.stamp import Stamp
 from flash_attn_dist.settings import Settings
 
 _POINT_AT_RELEASE = "set FLASH_ATTN_WHEEL_URL to the URL or folder that holds manifest.json"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from flash_attn_dist import VERSION
-from flash_attn_dist.fetch.manifest import File, Manifest, Wheel
-from flash_attn_dist.fetch.sources import wheel_sources
+from flash_attn_dist.fingerprint import wheel_sources
+from flash_attn_dist.formats.manifest import File, Manifest, Wheel
 from flash_attn_dist.release.folder import ReleaseFolder
 from flash_attn_dist.release.matrix import Matrix
 from flash_attn_dist.release.wheels import Workshop

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch.archive import library_in, read_wheel
+from flash_attn_dist.formats.wheel import library_in, read_wheel
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.release.audit_library import Interface, library_faults
 from flash_attn_dist.release.audit_package import Package, label_faults, package_faults

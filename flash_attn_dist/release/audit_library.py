@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flash_attn_dist import VERSION
-from flash_attn_dist.build.order import make_order
+from flash_attn_dist.build.spec import make_spec
 from flash_attn_dist.build.targets import HOPPER
 from flash_attn_dist.fingerprint import source_fingerprint
 from flash_attn_dist.machine import Machine
@@ -52,12 +52,12 @@ def _record_faults(spec: WheelSpec, interface: Interface, record: BuildRecord) -
         yield f"its library is from other sources ({record.version}, {record.fingerprint})"
     if not f"{record.nvcc}.".startswith(f"{spec.nvcc}."):
         yield f"it was compiled by nvcc {record.nvcc}, not {spec.nvcc}"
-    order = make_order(Machine(), Settings(wheel_settings(spec)))
-    if missing := [sm for sm in order.targets if not record.code.has_cubin_for(sm)]:
+    asked = make_spec(Machine(), Settings(wheel_settings(spec)))
+    if missing := [sm for sm in asked.targets if not record.code.has_cubin_for(sm)]:
         yield f"it has no cubin for {_targets(missing)}"
-    if HOPPER in order.targets and f"{HOPPER}a" not in record.cubins:
+    if HOPPER in asked.targets and f"{HOPPER}a" not in record.cubins:
         yield "it lacks the Hopper kernels"
-    if differing := order.disabled.symmetric_difference(record.disabled):
+    if differing := asked.disabled.symmetric_difference(record.disabled):
         yield f"its build flags differ from the matrix in {_listed(differing)}"
 
 

@@ -15,8 +15,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from flash_attn_dist import VERSION
-from flash_attn_dist.fetch import stamp
-from flash_attn_dist.fetch.sources import python_modules
+from flash_attn_dist.fingerprint import python_modules
+from flash_attn_dist.formats import stamp
 
 Files = Mapping[str, bytes]
 

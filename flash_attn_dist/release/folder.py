@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch.manifest import NAME, Manifest
+from flash_attn_dist.formats.manifest import NAME, Manifest
 from flash_attn_dist.release.index import pages
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch.manifest import Manifest, Wheel
+from flash_attn_dist.formats.manifest import Manifest, Wheel
 from flash_attn_dist.machine import probe
 from flash_attn_dist.release.assembly import assemble
 from flash_attn_dist.release.folder import ReleaseFolder

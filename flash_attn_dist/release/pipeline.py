@@ -8,8 +8,8 @@ from pathlib import Path
 
 from flash_attn_dist import RELEASE
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch.manifest import Manifest, Wheel, sha256_of
-from flash_attn_dist.fetch.sources import wheel_sources
+from flash_attn_dist.fingerprint import wheel_sources
+from flash_attn_dist.formats.manifest import Manifest, Wheel, sha256_of
 from flash_attn_dist.machine import probe
 from flash_attn_dist.release.assembly import assemble
 from flash_attn_dist.release.folder import ReleaseFolder

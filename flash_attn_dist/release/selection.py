@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from flash_attn_dist import RELEASE
-from flash_attn_dist.build.order import make_order
+from flash_attn_dist.build.spec import make_spec
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fetch.address import Url, parse_address
 from flash_attn_dist.machine import Machine
@@ -68,6 +68,6 @@ def slimmed(spec: WheelSpec, machine: Machine, settings: Settings) -> WheelSpec:
     if spec.system is None:
         return spec
     if settings.source("archs") == "FLASH_ATTN_CUDA_ARCHS":
-        targets = make_order(replace(machine, arch=spec.system.arch), settings).targets
+        targets = make_spec(replace(machine, arch=spec.system.arch), settings).targets
         spec = replace(spec, archs=targets or spec.archs)
     return replace(spec, disable=spec.disable | settings.disabled)

@@ -9,7 +9,7 @@ def main(torch_release: str, cuda: str, device: str) -> None:
 
     import flash_attn
     from flash_attn_dist.fingerprint import PACKAGE
-    from flash_attn_dist.library import library_name
+    from flash_attn_dist.record import library_name
 
     assert torch.__version__.startswith(f"{torch_release}."), f"got torch {torch.__version__}"
     if cuda.startswith("rocm"):

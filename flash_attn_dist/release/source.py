@@ -14,8 +14,8 @@ from pathlib import Path
 
 from flash_attn_dist import VERSION
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch import stamp
-from flash_attn_dist.fetch.stamp import Stamp
+from flash_attn_dist.formats import stamp
+from flash_attn_dist.formats.stamp import Stamp
 from flash_attn_dist.release.tools import module, run
 
 EPOCH = 1_577_836_800  # 2020-01-01: the time of every file in a release

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from flash_attn_dist.fetch.manifest import Manifest
+from flash_attn_dist.formats.manifest import Manifest
 from flash_attn_dist.release.matrix import Cell, Matrix
 from flash_attn_dist.release.systems import SYSTEMS
 

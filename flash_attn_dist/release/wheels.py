@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flash_attn_dist.device_code import sm_of
-from flash_attn_dist.fetch.archive import library_in, read_wheel
-from flash_attn_dist.fetch.manifest import File, Wheel
+from flash_attn_dist.formats.manifest import File, Wheel
+from flash_attn_dist.formats.wheel import library_in, read_wheel
 from flash_attn_dist.machine import Machine, probe
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.release import recipe

@@ -1,8 +1,8 @@
 """Plans from plain facts, with no tool on disk."""
 
-from flash_attn_dist.build.order import destination, make_order
 from flash_attn_dist.build.plan import Tools, make_plan
-from flash_attn_dist.build.selection import select
+from flash_attn_dist.build.spec import destination, make_spec
+from flash_attn_dist.build.toolkit_choice import choose_toolkit
 from flash_attn_dist.settings import DISABLE_PREFIX, Settings
 from tests.build.fakes import machine, toolkit
 
@@ -20,6 +20,6 @@ def disabling(*flags):
 def plan_for(release="13.0", host=None, archs="", **environ):
     settings = Settings({"FLASH_ATTN_CUDA_ARCHS": archs, **environ})
     target = destination(host or machine(), settings)
-    order = make_order(target, settings)
-    chosen, _, _ = select([toolkit(release)], order, target, settings, lambda kit: None)
-    return make_plan(order, target, settings, Tools(chosen))
+    spec = make_spec(target, settings)
+    chosen, _, _ = choose_toolkit([toolkit(release)], spec, target, settings, lambda kit: None)
+    return make_plan(spec, target, settings, Tools(chosen))

@@ -7,7 +7,7 @@ import pytest
 
 from flash_attn_dist import library
 from flash_attn_dist.fingerprint import package_fingerprint, source_fingerprint
-from flash_attn_dist.library import NoLibrary, fetched_libraries, find_library, library_name
+from flash_attn_dist.library import NoLibrary, find_library, library_name
 from flash_attn_dist.machine import Driver
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.settings import Settings
@@ -38,7 +38,7 @@ def test_the_installed_library_comes_first_and_a_fetched_one_serves_other_gpus(
     installed, record, environ
 ):
     settings = Settings(environ)
-    fetched = fetched_libraries(settings, record.fingerprint) / "cu12" / library_name()
+    fetched = settings.fetched_libraries(record.fingerprint) / "cu12" / library_name()
     write_library(installed, record)
     write_library(fetched, replace(record, cubins=("80", "90")))
     assert find_library(H100, DRIVER, settings) == library.Library(installed, record)

@@ -2,12 +2,11 @@ import os
 
 import pytest
 
-from flash_attn_dist.build.jobs import size_jobs
+from flash_attn_dist.build.plan import size_jobs
 from flash_attn_dist.machine import Driver, Gpu
-from flash_attn_dist.machine.amd import probe_amd
 from flash_attn_dist.machine.facts import GIB
+from flash_attn_dist.machine.gpus import parse_smi, probe_amd
 from flash_attn_dist.machine.limits import usable_cpus, usable_memory
-from flash_attn_dist.machine.nvidia import parse_smi
 from flash_attn_dist.settings import Settings
 from tests.build.fakes import machine
 

@@ -11,8 +11,7 @@ from importlib import metadata
 import pytest
 from elftools.elf.elffile import ELFFile
 
-from flash_attn_dist.library import library_name
-from flash_attn_dist.record import BuildRecord
+from flash_attn_dist.record import BuildRecord, library_name
 from tests.build.planning import USERS_FLAGS, disabling
 from tests.build.toy import REPOSITORY, make_toy
 

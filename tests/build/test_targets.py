@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from flash_attn_dist.build.order import make_order
 from flash_attn_dist.build.report import as_json
+from flash_attn_dist.build.spec import make_spec
 from flash_attn_dist.build.targets import FIRST_NVCC
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.kernels import Code
@@ -60,7 +60,7 @@ def test_gencode_of_each_kind_of_code():
     ampere = ["arch=compute_80,code=sm_80", "arch=compute_80,code=compute_80"]
     hopper = ["arch=compute_90,code=sm_90", "arch=compute_90,code=compute_90"]
     assert set(gencode.values(Code.PORTABLE)) == {*ampere, "arch=compute_80,code=sm_90"}
-    assert set(gencode.values(Code.CHAINED)) == {*ampere, *hopper}
+    assert set(gencode.values(Code.PDL)) == {*ampere, *hopper}
     assert gencode.values(Code.HOPPER) == ["arch=compute_90a,code=sm_90a"]
     assert gencode.values(Code.HOST) == []
 
@@ -149,4 +149,4 @@ AMD = machine(amd_gpus=("gfx1100",))
     ],
 )
 def test_row_21_which_machines_need_no_library(host, environ, pure):
-    assert bool(make_order(host, Settings(environ)).pure) is pure
+    assert bool(make_spec(host, Settings(environ)).pure) is pure

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from flash_attn_dist.fetch import remote
-from flash_attn_dist.fetch.library import fetch_library
+from flash_attn_dist.fetch import download
+from flash_attn_dist.fetch.fetcher import fetch_library
 from flash_attn_dist.machine import Driver, Gpu
 from flash_attn_dist.settings import Settings
 from tests.fetch import servers
@@ -16,7 +16,9 @@ def plain_network(monkeypatch):
     for name in list(os.environ):
         if name.upper().endswith(("_PROXY", "_CA_BUNDLE", "_CERT_FILE", "_CERT_DIR", "PIP_CERT")):
             monkeypatch.delenv(name)
-    monkeypatch.setattr(remote, "PATIENCE", remote.Patience(pauses=(0, 0, 0, 0), longest_pause=0))
+    monkeypatch.setattr(
+        download, "PATIENCE", download.Patience(pauses=(0, 0, 0, 0), longest_pause=0)
+    )
 
 
 @pytest.fixture

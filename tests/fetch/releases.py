@@ -5,9 +5,8 @@ import zipfile
 from dataclasses import replace
 
 from flash_attn_dist import VERSION
-from flash_attn_dist.fetch.manifest import File, Manifest, Wheel
-from flash_attn_dist.fetch.sources import wheel_sources
-from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
+from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint, wheel_sources
+from flash_attn_dist.formats.manifest import File, Manifest, Wheel
 from flash_attn_dist.record import BuildRecord
 
 ROOT = PACKAGE.parent

@@ -8,7 +8,7 @@ from packaging.tags import Tag
 
 from flash_attn_dist import VERSION
 from flash_attn_dist.fetch.choice import Build, Need, choose
-from flash_attn_dist.fetch.manifest import Manifest
+from flash_attn_dist.formats.manifest import Manifest
 from flash_attn_dist.machine import Driver, Gpu
 from tests.fetch.releases import RECORD, entry
 

@@ -6,7 +6,7 @@ import pytest
 from packaging.tags import Tag
 
 from flash_attn_dist.fetch.choice import Build, Need, choose
-from flash_attn_dist.fetch.manifest import Manifest
+from flash_attn_dist.formats.manifest import Manifest
 
 # As release 0.1.0 wrote it. Every later release must read it.
 FORMAT_1 = Path(__file__).with_name("data").joinpath("manifest-1.json").read_bytes()

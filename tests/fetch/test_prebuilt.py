@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from flash_attn_dist.fetch import stamp
-from flash_attn_dist.fetch.prebuilt import prebuilt_wheel
-from flash_attn_dist.fetch.stamp import Stamp
+from flash_attn_dist.fetch.fetcher import prebuilt_wheel
+from flash_attn_dist.formats import stamp
+from flash_attn_dist.formats.stamp import Stamp
 from flash_attn_dist.machine import Machine
 from tests.fetch.releases import ROOT
 

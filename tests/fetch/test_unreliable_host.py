@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch import remote
-from flash_attn_dist.fetch.prebuilt import prebuilt_wheel
+from flash_attn_dist.fetch import download
+from flash_attn_dist.fetch.fetcher import prebuilt_wheel
 from flash_attn_dist.machine import Machine
 from tests.fetch import servers
 from tests.fetch.releases import ROOT, library
@@ -26,7 +26,7 @@ FAULTS = {
 
 @pytest.fixture(autouse=True)
 def short_timeout(plain_network, monkeypatch):
-    monkeypatch.setattr(remote, "PATIENCE", replace(remote.PATIENCE, timeout=0.25))
+    monkeypatch.setattr(download, "PATIENCE", replace(download.PATIENCE, timeout=0.25))
 
 
 @pytest.mark.parametrize("suffix", [".json", ".whl"])
@@ -83,11 +83,11 @@ def test_the_next_run_resumes_what_this_one_left(host, wheel, fetch, cached):
 
 def test_retry_after_is_honoured_up_to_a_limit(host, fetch, monkeypatch):
     pauses = []
-    monkeypatch.setattr(remote, "PATIENCE", remote.Patience())
-    monkeypatch.setattr(remote.time, "sleep", pauses.append)
+    monkeypatch.setattr(download, "PATIENCE", download.Patience())
+    monkeypatch.setattr(download.time, "sleep", pauses.append)
     host.faults[".json"] = iter(servers.status(429, Retry_After=wait) for wait in ("3", "86400"))
     fetch(host.url)
-    assert pauses == [3, remote.PATIENCE.longest_pause]
+    assert pauses == [3, download.PATIENCE.longest_pause]
 
 
 def test_a_wrong_url_fails_at_once(host, fetch):

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch import archive
 from flash_attn_dist.fetch.address import parse_address
 from flash_attn_dist.fetch.cache import cached_wheel
-from flash_attn_dist.fetch.manifest import sha256_of
 from flash_attn_dist.fetch.origin import Origin
-from flash_attn_dist.fetch.stamp import Stamp
+from flash_attn_dist.formats import wheel as wheel_format
+from flash_attn_dist.formats.manifest import sha256_of
+from flash_attn_dist.formats.stamp import Stamp
 from tests.fetch import servers
 from tests.fetch.releases import RECORD, library, write_release
 
@@ -47,7 +47,7 @@ def test_a_member_that_leaves_its_folder(tmp_path, fetch, cached, name):
 
 
 def test_a_wheel_that_unpacks_past_the_limit(tmp_path, fetch, cached, monkeypatch):
-    monkeypatch.setattr(archive, "MAX_FILE_BYTES", 1_000_000)
+    monkeypatch.setattr(wheel_format, "MAX_FILE_BYTES", 1_000_000)
     wheel = write_release(tmp_path / "release", {"zeros": bytes(1_000_000)})
     with pytest.raises(Problem, match="unpacks to more than the limit"):
         fetch(wheel.parent)

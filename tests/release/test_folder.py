@@ -10,7 +10,7 @@ import pytest
 
 from flash_attn_dist import VERSION
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch.manifest import File, Manifest, sha256_of
+from flash_attn_dist.formats.manifest import File, Manifest, sha256_of
 from flash_attn_dist.release.folder import ReleaseFolder
 from tests.fetch.releases import entry
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from flash_attn_dist.build.order import destination, make_order
+from flash_attn_dist.build.spec import destination, make_spec
 from flash_attn_dist.machine import Gpu, Machine
 from flash_attn_dist.release.recipe import neutral, wheel_settings
 from flash_attn_dist.release.toolchain import Toolchain
@@ -18,9 +18,9 @@ def test_the_build_makes_what_the_matrix_says_on_any_machine(matrix):
     machine = Machine(gpus=(Gpu("L4", 89),), amd_gpus=("gfx1100",))
     for spec in matrix.wheels:
         settings = Settings(neutral(stray) | wheel_settings(spec))
-        order = make_order(destination(machine, settings), settings)
-        assert (order.required, order.optional, order.disabled) == (spec.archs, (), frozenset())
-        assert bool(order.pure) == (spec.name == "rocm")
+        asked = make_spec(destination(machine, settings), settings)
+        assert (asked.required, asked.optional, asked.disabled) == (spec.archs, (), frozenset())
+        assert bool(asked.pure) == (spec.name == "rocm")
         assert settings.check_kernels == (spec.name != "rocm")
         assert settings.force_build and settings.max_jobs == 3 and not settings.check()
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from flash_attn_dist.cli import main
-from flash_attn_dist.release import command, pipeline, recipe
+from flash_attn_dist.release import cli, pipeline, recipe
 from tests.build.toy import REPOSITORY
 
 RELEASE = (REPOSITORY / ".github/workflows/release.yml").read_text()
@@ -62,7 +62,7 @@ def test_cibuildwheel_passes_the_settings_and_the_compilers_into_its_container(m
 
 def test_the_workflow_and_the_commands_agree(matrix, monkeypatch):
     steps = []
-    monkeypatch.setattr(command, "_run", lambda args: steps.append(args.step))
+    monkeypatch.setattr(cli, "_run", lambda args: steps.append(args.step))
     for line in re.findall(r"python -m flash_attn_dist ([^>\n]*)", RELEASE):
         main(shlex.split(line))
     assert steps == ["plan", "build", "check", "check", "gather"]

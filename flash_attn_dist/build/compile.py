@@ -1,26 +1,66 @@
-"""Compiles and links the kernel library."""
+"""Turns a plan into compile and link steps, and runs them to make the kernel library."""
 
 from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 from flash_attn_dist.build import report, requirements
-from flash_attn_dist.build.cache import BuildCache
-from flash_attn_dist.build.commands import OBJECTS_FILE
-from flash_attn_dist.build.execution import Execution
-from flash_attn_dist.build.ninja import Step
+from flash_attn_dist.build.compiler_output import check_hot_kernels
+from flash_attn_dist.build.ninja import NinjaRunner, Step
+from flash_attn_dist.build.object_cache import BuildCache, object_key
 from flash_attn_dist.build.plan import Plan
-from flash_attn_dist.build.sources import Snapshot
-from flash_attn_dist.build.spills import check_hot_kernels
-from flash_attn_dist.build.steps import compile_steps
-from flash_attn_dist.build.workspace import environment, workspace, write_files
+from flash_attn_dist.build.sources import Snapshot, record_source, unit_source
+from flash_attn_dist.build.toolchain import (
+    OBJECTS_FILE,
+    Toolchain,
+    environment,
+    workspace,
+    write_files,
+)
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.terminal import say
+
+
+def compile_steps(
+    plan: Plan,
+    toolchain: Toolchain,
+    snapshot: Snapshot,
+    version: str,
+    objects: Path,
+    environ: Mapping[str, str],
+) -> list[Step]:
+    """One step for each unit, then one for the build record. Adds their sources to `snapshot`."""
+
+    def step(subject: str, source: tuple[str, bytes], gencode: Sequence[str], kernels: int) -> Step:
+        output = Path(source[0]).stem + toolchain.object_suffix
+        command = toolchain.compile(source[0], output, gencode)
+        key = object_key(toolchain, command, snapshot.add(*source), environ)
+        # Neither the launcher nor the threads change the object, so the key leaves them out.
+        threads = [f"--threads={plan.jobs.threads}"] if gencode and plan.jobs.threads > 1 else []
+        return Step(
+            output,
+            [*plan.tools.launcher, *command, *threads],
+            subject,
+            cached=objects / f"{key}-{output}",
+            weight=1 + 2 * kernels,
+        )
+
+    steps = [
+        step(
+            f"csrc/{unit.source} ({unit.name})",
+            unit_source(unit),
+            plan.gencode.values(unit.code),
+            len(unit.kernels),
+        )
+        for unit in plan.units
+    ]
+    record = plan.record(version, snapshot.fingerprint)
+    return [*steps, step("the build record", record_source(record), [], 0)]
 
 
 @contextmanager
@@ -53,10 +93,10 @@ def build_library(plan: Plan, root: Path, settings: Settings, destination: Path)
     with workspace(tools.toolchain) as folder:
         write_files(folder, {**snapshot.files, OBJECTS_FILE: "\n".join(objects).encode()})
         environ = environment(settings.environ)
-        execution = Execution(tools.ninja, tools.toolkit.version, folder, log, environ)
-        execution.run([*steps, link], plan.jobs.count)
+        runner = NinjaRunner(tools.ninja, tools.toolkit.version, folder, log, environ)
+        runner.run([*steps, link], plan.jobs.count)
         if settings.check_kernels:
-            reports = {Path(step.output).stem: execution.messages(step) for step in steps}
+            reports = {Path(step.output).stem: runner.messages(step) for step in steps}
             check_hot_kernels(plan.units, reports)
         _install(folder / link.output, destination)
     cache.forget_unused()

@@ -6,8 +6,8 @@ import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
 
-from flash_attn_dist.fetch.manifest import MAX_FILE_BYTES
-from flash_attn_dist.library import library_name
+from flash_attn_dist.formats.manifest import MAX_FILE_BYTES
+from flash_attn_dist.record import library_name
 
 _LIBRARIES = tuple(f"flash_attn_dist/{library_name(system)}" for system in ("linux", "win32"))
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from flash_attn_dist.build.commands import Toolchain
+from flash_attn_dist.build.toolchain import Toolchain
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import digest_contents
 from flash_attn_dist.settings import Settings

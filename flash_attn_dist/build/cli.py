@@ -7,12 +7,12 @@ import json
 from pathlib import Path
 
 from flash_attn_dist.build import report
-from flash_attn_dist.build.library import build_library
+from flash_attn_dist.build.compile import build_library
 from flash_attn_dist.build.plan import Plan
-from flash_attn_dist.build.project import ROOT, current_plan, survey
+from flash_attn_dist.build.survey import ROOT, current_plan, survey
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import PACKAGE
-from flash_attn_dist.library import library_name
+from flash_attn_dist.record import library_name
 
 
 def _plan(arguments: argparse.Namespace) -> int:

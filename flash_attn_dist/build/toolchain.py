@@ -1,4 +1,4 @@
-"""The compiler's command lines. They run in a workspace, and name no source outside it.
+"""The compiler's command lines, and the temporary workspace in which they run.
 
 nvcc hands its arguments to a shell, so a `$` in any path would break it, and paths end up in
 the binary. The workspace therefore links to the tools, and holds a copy of the sources.
@@ -6,8 +6,11 @@ the binary. The workspace therefore links to the tools, and holds a copy of the 
 
 from __future__ import annotations
 
+import os
 import re
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -106,3 +109,25 @@ class Toolchain:
 
 def _passed(option: str, *arguments: str) -> list[str]:
     return [f"{option}={argument}" for argument in arguments]
+
+
+def environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """For compilers: temporary files stay in the workspace, and messages are ones we can read."""
+    return {**environ, "TMPDIR": ".", "LC_ALL": "C"}
+
+
+def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+@contextmanager
+def workspace(toolchain: Toolchain) -> Iterator[Path]:
+    usable = toolchain.windows or survives_nvcc(os.path.realpath(tempfile.gettempdir()))
+    with tempfile.TemporaryDirectory(prefix="flash-attn-", dir=None if usable else "/tmp") as name:
+        folder = Path(name)
+        for link, target in toolchain.links.items():
+            (folder / link).symlink_to(target)
+        write_files(folder, toolchain.files)
+        yield folder

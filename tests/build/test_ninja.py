@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from flash_attn_dist.build.cache import KEPT_DAYS
+from flash_attn_dist.build.object_cache import KEPT_DAYS
 from flash_attn_dist.fingerprint import source_fingerprint
 from flash_attn_dist.record import BuildRecord
 from tests.build.fakes import compiled, fake_nvcc, program

@@ -1,4 +1,4 @@
-"""What ninja runs: `step.py OUTPUT CACHED COMMAND...`.
+"""Wraps each command that ninja runs: `ninja_wrapper.py OUTPUT CACHED COMMAND...`.
 
 Runs the command with its messages in OUTPUT.log. On success both files go to the cache at once, as
 CACHED and CACHED.log (unless CACHED is "-"), so they survive whatever happens to the build.
@@ -16,7 +16,7 @@ from pathlib import Path
 STATUS = "exit status"
 
 
-def _publish(file: str, destination: str) -> None:
+def _store(file: str, destination: str) -> None:
     partial = Path(f"{destination}.{uuid.uuid4().hex}")
     shutil.copyfile(file, partial)
     partial.replace(destination)
@@ -27,8 +27,8 @@ def run(output: str, cached: str, *command: str) -> int:
         try:
             status = subprocess.call(command, stdout=log, stderr=subprocess.STDOUT)
             if status == 0 and cached != "-":
-                _publish(f"{output}.log", f"{cached}.log")
-                _publish(output, cached)
+                _store(f"{output}.log", f"{cached}.log")
+                _store(output, cached)
         except OSError as error:
             log.write(f"error: {error}\n".encode(errors="replace"))
             status = 1

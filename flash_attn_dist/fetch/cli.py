@@ -22,7 +22,7 @@ def add_commands(subparsers: Any) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from flash_attn_dist.fetch.library import NoWheel, fetch_library  # the doctor needs no requests
+    from flash_attn_dist.fetch.fetcher import NoWheel, fetch_library  # the doctor needs no requests
 
     machine = probe()
     try:

@@ -4,11 +4,11 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import pytest
 
-from flash_attn_dist.build.commands import HostCompiler, Toolchain
 from flash_attn_dist.build.host_compiler import split_cxx
 from flash_attn_dist.build.ninja import quoted
+from flash_attn_dist.build.toolchain import HostCompiler, Toolchain
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.library import library_name
+from flash_attn_dist.record import library_name
 
 GENCODE = ["arch=compute_80,code=sm_80"]
 CUDA = PureWindowsPath(r"C:\Program Files\NVIDIA GPU Computing Toolkit\CUDA\v12.9")

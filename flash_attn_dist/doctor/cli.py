@@ -8,8 +8,8 @@ import json
 from flash_attn_dist.doctor import report
 from flash_attn_dist.doctor.diagnosis import diagnose
 from flash_attn_dist.doctor.facts import gather
-from flash_attn_dist.fetch.stamp import Stamp
 from flash_attn_dist.fingerprint import PACKAGE
+from flash_attn_dist.formats.stamp import Stamp
 from flash_attn_dist.settings import Settings
 
 

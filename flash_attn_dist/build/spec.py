@@ -1,4 +1,4 @@
-"""What the settings and the machine ask for, before any compiler is consulted."""
+"""A build's spec: what the settings and the machine ask for, before any compiler is consulted."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from flash_attn_dist.settings import DISABLE_PREFIX, Settings
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildSpec:
     required: tuple[int, ...] = ()  # failing to build one of these is an error
     optional: tuple[int, ...] = ()  # defaults, built if the compiler knows them
     skipped: dict[int, str] = field(default_factory=dict)  # with the reason
@@ -76,38 +76,38 @@ def _listed(machine: Machine, settings: Settings) -> tuple[set[int], set[int]]:
     return required, optional - required
 
 
-def _with_flags(order: Order, flags: frozenset[str]) -> Order:
-    disabled = kernels.effective_flags(flags, hopper=HOPPER in order.targets)
-    others = tuple(sm for sm in order.targets if sm != HOPPER)
+def _with_flags(spec: BuildSpec, flags: frozenset[str]) -> BuildSpec:
+    disabled = kernels.effective_flags(flags, hopper=HOPPER in spec.targets)
+    others = tuple(sm for sm in spec.targets if sm != HOPPER)
     if "SM80" not in flags:
-        return replace(order, disabled=disabled)
+        return replace(spec, disabled=disabled)
     flag = DISABLE_PREFIX + "SM80"
-    if HOPPER not in order.targets:
+    if HOPPER not in spec.targets:
         raise Problem(
             f"{flag} leaves nothing to build",
             f"It keeps only sm_90, and the targets are {names(others)}.",
             fix=f"unset {flag}",
         )
-    return Order(
+    return BuildSpec(
         required=(HOPPER,),
-        skipped=order.skipped | dict.fromkeys(others, f"{flag} keeps only Hopper"),
+        skipped=spec.skipped | dict.fromkeys(others, f"{flag} keeps only Hopper"),
         disabled=disabled | {"SM80"},
     )
 
 
-def make_order(machine: Machine, settings: Settings) -> Order:
+def make_spec(machine: Machine, settings: Settings) -> BuildSpec:
     if reason := _needs_no_library(machine, settings):
-        return Order(pure=reason)
+        return BuildSpec(pure=reason)
     required, optional = _listed(machine, settings)
     old = sorted(sm for sm in required if sm < OLDEST_SM)
     skipped = dict.fromkeys(old, "GPUs before sm_80 run on the Triton or the reference family")
-    order = Order(tuple(sorted(required - set(old))), tuple(sorted(optional)), skipped)
-    if order.targets:
-        return _with_flags(order, settings.disabled)
+    spec = BuildSpec(tuple(sorted(required - set(old))), tuple(sorted(optional)), skipped)
+    if spec.targets:
+        return _with_flags(spec, settings.disabled)
     if native := [gpu for gpu in machine.gpus if gpu.sm >= OLDEST_SM]:
         raise Problem(
             f"{settings.source('archs')} lists only {names(tuple(old))}, which have no kernels",
             f"The {native[0]} in this machine would have none either.",
             fix="set FLASH_ATTN_CUDA_ARCHS=native",
         )
-    return replace(order, pure="every target is older than sm_80")
+    return replace(spec, pure="every target is older than sm_80")

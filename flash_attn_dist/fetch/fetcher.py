@@ -1,0 +1,87 @@
+"""The fetcher's two uses: a library for an installed package, and a wheel in place of a build."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flash_attn_dist import remedies
+from flash_attn_dist.errors import NoLibrary
+from flash_attn_dist.fetch.cache import cached_wheel, provide
+from flash_attn_dist.fetch.choice import Build, Choice, Need, choose
+from flash_attn_dist.fetch.origin import NoOrigin, Origin
+from flash_attn_dist.fingerprint import (
+    PACKAGE,
+    package_fingerprint,
+    source_fingerprint,
+    wheel_sources,
+)
+from flash_attn_dist.formats.wheel import library_in, read_wheel
+from flash_attn_dist.machine import Driver, Gpu, Machine
+from flash_attn_dist.record import library_name
+from flash_attn_dist.settings import Settings
+from flash_attn_dist.terminal import say
+
+
+class NoWheel(NoLibrary):
+    def __init__(self, origin: Origin, choice: Choice) -> None:
+        super().__init__(
+            f"no wheel at {origin.address} serves this machine",
+            *choice.explanation(),
+            fix=remedies.rebuild(),
+        )
+        self.choice = choice
+
+
+@dataclass(frozen=True)
+class Fetched:
+    choice: Choice
+    library: Path
+
+
+def fetch_library(gpus: Sequence[Gpu], driver: Driver | None, settings: Settings) -> Fetched:
+    """Puts the matching wheel's library where the loader looks."""
+    origin = Origin.find(PACKAGE.parent, settings)
+    need = Need(package_fingerprint(), gpus, driver)
+    choice = choose(origin.manifest(), need)
+    if choice.wheel is None:
+        raise NoWheel(origin, choice)
+    wheel = cached_wheel(origin, choice.wheel, settings.cache_dir)
+    content = library_in(read_wheel(wheel))
+    library = provide(
+        settings.fetched_libraries(need.fingerprint) / wheel.stem / library_name(),
+        is_sound=lambda path: path.is_file() and path.read_bytes() == content,
+        write=lambda partial: partial.write_bytes(content),
+    )
+    return Fetched(choice, library)
+
+
+def prebuilt_wheel(
+    root: Path,
+    machine: Machine,
+    settings: Settings,
+    targets: tuple[int, ...],
+    disabled: frozenset[str],
+) -> Path | None:
+    """A verified wheel in the cache, or None after saying why there is none.
+
+    A host that cannot be reached, or sends wrong bytes, is a Problem: a compile that nobody
+    expected would hide it.
+    """
+    try:
+        origin = Origin.find(root, settings)
+    except NoOrigin as nowhere:
+        say(f"no prebuilt wheel: {nowhere.what}")
+        return None
+    build = Build(settings.wheel_version, wheel_sources(root), targets, disabled)
+    # A list of targets may describe other machines than this one.
+    gpus = () if targets else machine.gpus
+    choice = choose(origin.manifest(), Need(source_fingerprint(root), gpus, machine.driver, build))
+    for line in choice.explanation():
+        say(line)
+    if choice.wheel is None:
+        say(f"no prebuilt wheel: none at {origin.address} serves this build")
+        return None
+    say(f"using the prebuilt {choice.wheel.content.file} from {origin.address}")
+    return cached_wheel(origin, choice.wheel, settings.cache_dir)
