@@ -1,5 +1,10 @@
 """Rotary position embeddings (Su et al., 2021), optionally with xPos decay (Sun et al., 2022)."""
 
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,6 +22,8 @@ __all__ = [
     "apply_rotary_emb_torch",
     "rotate_half",
 ]
+
+_Compute = Callable[[torch.device | None], Tensor]
 
 
 def apply_rotary_emb(
@@ -89,12 +96,17 @@ class RotaryEmbedding(torch.nn.Module):
         interleaved: bool = False,
         scale_base: float | None = None,
         device: torch.device | str | None = None,
+        *,
+        pos_idx_in_fp32: bool = True,
     ) -> None:
+        """`pos_idx_in_fp32` is kept for subclasses to read. Positions here are always fp32."""
         super().__init__()
-        self.dim, self.base = dim, float(base)
+        if isinstance(device, bool):  # where FlashAttention 2.7 has pos_idx_in_fp32
+            device, pos_idx_in_fp32 = None, device
+        self.dim, self.base, self.pos_idx_in_fp32 = dim, float(base), pos_idx_in_fp32
         self.interleaved, self.scale_base = interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)
-        scale = None if scale_base is None else (self._fractions(device) + 0.4) / 1.4
+        scale = None if scale_base is None else self._compute_scale(device)
         self.register_buffer("scale", scale, persistent=False)
         self._seq_len_cached = 0
         self._cos_cached: Tensor | None = None
@@ -130,30 +142,90 @@ class RotaryEmbedding(torch.nn.Module):
         q = apply_rotary_emb(qkv, cos, sin, self.interleaved, True, seqlen_offset)
         return q, apply_rotary_emb_kv_(kv, cos_k, sin_k, self.interleaved, seqlen_offset)
 
+    def reset_parameters(self) -> None:
+        """Compute the buffers anew. FSDP calls this after it has allocated a meta module."""
+        self.inv_freq.copy_(self._compute_inv_freq(self.inv_freq.device))
+        if self.scale is not None:
+            self.scale.copy_(self._compute_scale(self.scale.device))
+        self._seq_len_cached = 0
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "RotaryEmbedding":
+        """No checkpoint holds the buffers, so their values must outlive `to_empty` and casts."""
+        old_inv_freq, old_scale = self.inv_freq, self.scale
+        super()._apply(fn, recurse)
+        _refill(self.inv_freq, old_inv_freq, self._compute_inv_freq)
+        _refill(self.scale, old_scale, self._compute_scale)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """transformers allocates a meta module's buffers by assigning uninitialised tensors."""
+        old = getattr(self, name, None) if name in ("inv_freq", "scale") else None
+        super().__setattr__(name, value)
+        if not isinstance(old, Tensor) or not old.is_meta or value is None or value.is_meta:
+            return
+        if name == "scale":
+            _refill(value, old, self._compute_scale)
+        elif not _could_be_frequencies(value):
+            _refill(value, old, self._compute_inv_freq)
+        elif not torch.allclose(value, self._compute_inv_freq(value.device).to(value.dtype)):
+            warnings.warn(
+                f"RotaryEmbedding got an inv_freq that does not follow from base={self.base}; "
+                "if that tensor is uninitialised, call reset_parameters()",
+                stacklevel=2,
+            )
+
     def _fractions(self, device: torch.device | str | None) -> Tensor:
         return torch.arange(0, self.dim, 2, device=device, dtype=torch.float32) / self.dim
 
     def _compute_inv_freq(self, device: torch.device | str | None = None) -> Tensor:
         return torch.pow(self.base, self._fractions(device)).reciprocal()
 
+    def _compute_scale(self, device: torch.device | str | None) -> Tensor:
+        return (self._fractions(device) + 0.4) / 1.4
+
     def _update_cos_sin_cache(
         self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
     ) -> None:
         old = self._cos_cached
-        long_enough = seqlen <= self._seq_len_cached
-        if old is not None and long_enough and (old.device, old.dtype) == (device, dtype):
+        if (
+            old is not None
+            and seqlen <= self._seq_len_cached
+            and (old.device, old.dtype) == (device, dtype)
+        ):
             return
         self._seq_len_cached = seqlen
-        # Angles need fp32, whatever the module has been cast to.
-        intact = self.inv_freq.dtype == torch.float32 and not self.inv_freq.is_meta
-        inv_freq = self.inv_freq.to(device) if intact else self._compute_inv_freq(device)
+        # Tables made under inference_mode could not be saved by a later training step.
+        with nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False):
+            self._make_tables(seqlen, device, dtype)
+
+    def _make_tables(
+        self, seqlen: int, device: torch.device | None, dtype: torch.dtype | None
+    ) -> None:
+        inv_freq = _exact(self.inv_freq, self._compute_inv_freq, device)
         positions = torch.arange(seqlen, device=inv_freq.device, dtype=torch.float32)[:, None]
         cos, sin = (positions * inv_freq).cos(), (positions * inv_freq).sin()
         if self.scale is not None and self.scale_base is not None:
-            decay = self.scale.to(positions) ** ((positions - seqlen // 2) / self.scale_base)
-            self._cos_k_cached, self._sin_k_cached = (
-                (cos / decay).to(dtype),
-                (sin / decay).to(dtype),
-            )
+            scale = _exact(self.scale, self._compute_scale, inv_freq.device)
+            decay = scale ** ((positions - seqlen // 2) / self.scale_base)
+            self._cos_k_cached = (cos / decay).to(dtype)
+            self._sin_k_cached = (sin / decay).to(dtype)
             cos, sin = cos * decay, sin * decay
         self._cos_cached, self._sin_cached = cos.to(dtype), sin.to(dtype)
+
+
+def _exact(buffer: Tensor, compute: _Compute, device: torch.device | None) -> Tensor:
+    """The buffer's values in fp32, computed anew if it has none or a cast has rounded them."""
+    intact = buffer.dtype == torch.float32 and not buffer.is_meta
+    return buffer.to(device) if intact else compute(device)
+
+
+def _refill(new: Tensor | None, old: Tensor | None, compute: _Compute) -> None:
+    if new is not None and old is not None and new is not old and not new.is_meta:
+        with torch.no_grad():
+            new.copy_(_exact(old, compute, new.device))
+
+
+def _could_be_frequencies(values: Tensor) -> bool:
+    """Whether they fall from about one radian for each position, as scaled frequencies do too."""
+    falling = (values.diff() <= 0).all() and 0 <= values[-1] < values[0]
+    return bool(falling and 1e-6 < values[0] < 1e3)

@@ -50,13 +50,29 @@ def update(x: Tensor, change: Callable[[Tensor], object]) -> Tensor:
 
     The gradient flows through the tensor that is returned.
     """
-    if torch.compiler.is_compiling() or not (x.requires_grad and torch.is_grad_enabled()):
+    if not (x.requires_grad and torch.is_grad_enabled()):
         change(x)
         return x
     changed = x.clone()
     change(changed)
-    x.data.copy_(changed.detach())
+    if torch.compiler.is_dynamo_compiling():
+        torch.ops.flash_attn.overwrite(x, changed)
+    else:
+        x.data.copy_(changed.detach())
     return changed
+
+
+def _overwrite(x: Tensor, values: Tensor) -> None:
+    """Copy into x: as part of the graph if autograd allows that, and otherwise unseen by it."""
+    try:
+        x.copy_(values)
+    except RuntimeError:
+        x.data.copy_(values.detach())
+
+
+# Dynamo can neither catch that error nor foresee it. It leaves an operator to the next tracer.
+torch.library.define("flash_attn::overwrite", "(Tensor(a!) x, Tensor values) -> ()")
+torch.library.impl("flash_attn::overwrite", "CompositeImplicitAutograd", _overwrite)
 
 
 def _positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
