@@ -7,24 +7,24 @@ from collections.abc import Sequence
 from flash_attn_dist import VERSION
 from flash_attn_dist.fingerprint import wheel_sources
 from flash_attn_dist.formats.manifest import File, Manifest, Wheel
+from flash_attn_dist.matrix.model import Matrix
+from flash_attn_dist.release.builder import WheelBuilder
 from flash_attn_dist.release.folder import ReleaseFolder
-from flash_attn_dist.release.matrix import Matrix
-from flash_attn_dist.release.wheels import Workshop
 
 
 def assemble(
-    matrix: Matrix, wheels: Sequence[Wheel], workshop: Workshop, out: ReleaseFolder
+    matrix: Matrix, wheels: Sequence[Wheel], builder: WheelBuilder, out: ReleaseFolder
 ) -> Manifest:
     """Adds the sdist and flash-attn-3 to the wheels in the staging folder, and publishes all."""
     wheels = sorted(wheels, key=lambda wheel: wheel.content.file)
     hashes = {wheel.content.file: wheel.content.sha256 for wheel in wheels}
-    sdist = File.of(workshop.source.write_sdist(out.staging, hashes))
+    sdist = File.of(builder.source.write_sdist(out.staging, hashes))
     served = {wheel.name for wheel in wheels}
     manifest = Manifest(
         version=VERSION,
-        sources=wheel_sources(workshop.source.root),
+        sources=wheel_sources(builder.source.root),
         wheels=tuple(wheels),
-        others=(sdist, workshop.build_adapter()),
+        others=(sdist, builder.build_adapter()),
         unserved=tuple(str(cell) for cell in matrix.cells if cell.wheel not in served),
     )
     out.publish(manifest)

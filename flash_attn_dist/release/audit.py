@@ -8,11 +8,11 @@ from pathlib import Path
 
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.formats.wheel import library_in, read_wheel
+from flash_attn_dist.matrix.model import WheelSpec
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.release.audit_library import Interface, library_faults
 from flash_attn_dist.release.audit_package import Package, label_faults, package_faults
 from flash_attn_dist.release.binary import inspect
-from flash_attn_dist.release.matrix import WheelSpec
 
 MAX_WHEEL_BYTES = 40_000_000
 

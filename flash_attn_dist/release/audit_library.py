@@ -11,12 +11,12 @@ from flash_attn_dist import VERSION
 from flash_attn_dist.build.spec import make_spec
 from flash_attn_dist.build.targets import HOPPER
 from flash_attn_dist.fingerprint import source_fingerprint
+from flash_attn_dist.formats.systems import System
 from flash_attn_dist.machine import Machine
+from flash_attn_dist.matrix.model import WheelSpec
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.release.binary import Binary, Linkage
-from flash_attn_dist.release.matrix import WheelSpec
-from flash_attn_dist.release.recipe import wheel_settings
-from flash_attn_dist.release.systems import System
+from flash_attn_dist.release.environment import wheel_settings
 from flash_attn_dist.settings import Settings
 
 _UNWANTED = re.compile(r"cuda|torch|c10|python|stdc\+\+|msvcp", re.IGNORECASE)

@@ -13,7 +13,7 @@ from flash_attn_dist.errors import Problem
 from flash_attn_dist.release.tools import WHEEL_TOOLS, require
 
 if TYPE_CHECKING:
-    from flash_attn_dist.release.matrix import Matrix
+    from flash_attn_dist.matrix.model import Matrix
 
 _MATRIX = Path("build_matrix.yaml")
 
@@ -83,7 +83,7 @@ def _add_matrix(parser: ArgumentParser) -> None:
 
 def _run(args: Namespace) -> int:
     require("pyyaml", "packaging")
-    from flash_attn_dist.release.matrix_file import read_matrix
+    from flash_attn_dist.matrix.file import read_matrix
 
     try:
         output = args.action(args, read_matrix(args.matrix))
@@ -94,15 +94,15 @@ def _run(args: Namespace) -> int:
 
 
 def _matrix(args: Namespace, matrix: Matrix) -> str:
-    from flash_attn_dist.release.summary import matrix_json, matrix_tables
+    from flash_attn_dist.matrix.tables import matrix_json, matrix_tables
 
     return json.dumps(matrix_json(matrix), indent=1) if args.json else matrix_tables(matrix)
 
 
 def _release(args: Namespace, matrix: Matrix) -> str:
     require(*WHEEL_TOOLS, *(["uv"] if args.check else []))
+    from flash_attn_dist.matrix.tables import release_summary
     from flash_attn_dist.release.local import release
-    from flash_attn_dist.release.summary import release_summary
 
     matrix = replace(matrix, url=args.url or matrix.url)
     return release_summary(release(matrix, args.out, args.only, args.check))
@@ -110,8 +110,8 @@ def _release(args: Namespace, matrix: Matrix) -> str:
 
 def _step(args: Namespace, matrix: Matrix) -> str:
     require(*WHEEL_TOOLS, "uv", "cibuildwheel")
+    from flash_attn_dist.matrix.tables import release_summary
     from flash_attn_dist.release import pipeline
-    from flash_attn_dist.release.summary import release_summary
 
     match args.step:
         case "plan":

@@ -12,7 +12,7 @@ from urllib.parse import quote
 from packaging.utils import canonicalize_name
 
 from flash_attn_dist.formats.manifest import File, Manifest, Wheel
-from flash_attn_dist.release.systems import system_of
+from flash_attn_dist.formats.systems import system_of
 
 _PAGE = Path(__file__).with_name("page.html")
 _LISTING = """<!DOCTYPE html>

@@ -1,9 +1,29 @@
-"""The job matrices of the release workflow, which holds no list of its own."""
+"""The jobs of the release workflow, which holds no list of its own."""
 
 from __future__ import annotations
 
-from flash_attn_dist.release.groups import group_cells
-from flash_attn_dist.release.matrix import Matrix, WheelSpec
+from collections import defaultdict
+from collections.abc import Sequence
+
+from flash_attn_dist.matrix.model import Cell, Matrix, WheelSpec
+
+MAX_JOBS = 256  # in one GitHub Actions matrix
+
+
+def group_cells(cells: Sequence[Cell], limit: int = MAX_JOBS) -> dict[str, list[Cell]]:
+    """The finest groups that fit the limit, by name. A group has one wheel and one system.
+
+    At best a job gets one torch build, whose Pythons share the download of NVIDIA's libraries.
+    """
+    for detail in (4, 3, 2):
+        groups = defaultdict(list)
+        for cell in cells:
+            words = (cell.wheel, cell.os, f"torch{cell.torch}", cell.build)[:detail]
+            groups["_".join(words)].append(cell)
+        if len(groups) <= limit:
+            break
+    return dict(groups)
+
 
 Job = dict[str, str | bool]
 _GPU_SYSTEM = "linux-x86_64"

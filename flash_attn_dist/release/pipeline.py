@@ -11,15 +11,14 @@ from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import wheel_sources
 from flash_attn_dist.formats.manifest import Manifest, Wheel, sha256_of
 from flash_attn_dist.machine import probe
+from flash_attn_dist.matrix.model import Matrix, WheelSpec
+from flash_attn_dist.matrix.yaml_node import suggestion
 from flash_attn_dist.release.assembly import assemble
+from flash_attn_dist.release.builder import open_builder
+from flash_attn_dist.release.cell_check import check_cell
 from flash_attn_dist.release.folder import ReleaseFolder
-from flash_attn_dist.release.groups import group_cells
-from flash_attn_dist.release.jobs import job_matrices
-from flash_attn_dist.release.matrix import Matrix, WheelSpec
+from flash_attn_dist.release.jobs import group_cells, job_matrices
 from flash_attn_dist.release.selection import named_wheel
-from flash_attn_dist.release.trial import try_cell
-from flash_attn_dist.release.wheels import open_workshop
-from flash_attn_dist.release.yaml_node import suggestion
 from flash_attn_dist.terminal import say
 
 
@@ -42,8 +41,8 @@ def plan(matrix: Matrix, tag: str | None, site: Path | None) -> dict[str, str]:
 
 def build(matrix: Matrix, name: str, wheels: Path, cibuildwheel: bool) -> Wheel:
     spec = named_wheel(matrix, name, probe())
-    with open_workshop(matrix, wheels) as workshop:
-        return workshop.build(spec, cibuildwheel)
+    with open_builder(matrix, wheels) as builder:
+        return builder.build(spec, cibuildwheel)
 
 
 def check(matrix: Matrix, group: str, wheels: Path, gpu: bool) -> None:
@@ -57,7 +56,7 @@ def check(matrix: Matrix, group: str, wheels: Path, gpu: bool) -> None:
     receipt = _receipt(wheels, group)
     if gpu or not _has_passed(receipt, wheel):
         for cell in groups[group]:
-            try_cell(cell, wheel, matrix.torch_index, gpu)
+            check_cell(cell, wheel, matrix.torch_index, gpu)
         receipt.write_text(sha256_of(wheel))
 
 
@@ -66,9 +65,9 @@ def gather(matrix: Matrix, wheels: Path, folder: Path) -> Manifest:
     passed = list(passed_wheels(matrix, wheels))
     out = ReleaseFolder(folder)
     out.prepare()
-    with open_workshop(matrix, out.staging) as workshop:
-        adopted = [workshop.adopt(wheels / spec.file, spec) for spec in passed]
-        return assemble(matrix, adopted, workshop, out)
+    with open_builder(matrix, out.staging) as builder:
+        adopted = [builder.adopt(wheels / spec.file, spec) for spec in passed]
+        return assemble(matrix, adopted, builder, out)
 
 
 def passed_wheels(matrix: Matrix, wheels: Path) -> Iterator[WheelSpec]:

@@ -11,9 +11,9 @@ from flash_attn_dist.build.spec import make_spec
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fetch.address import Url, parse_address
 from flash_attn_dist.machine import Machine
-from flash_attn_dist.release.matrix import LOCAL, Matrix, WheelSpec
-from flash_attn_dist.release.toolchain import can_build
-from flash_attn_dist.release.yaml_node import suggestion
+from flash_attn_dist.matrix.model import LOCAL, Matrix, WheelSpec
+from flash_attn_dist.matrix.yaml_node import suggestion
+from flash_attn_dist.release.compilers import can_build
 from flash_attn_dist.settings import Settings
 
 

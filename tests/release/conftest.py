@@ -1,6 +1,6 @@
 import pytest
 
-from flash_attn_dist.release.matrix_file import read_matrix
+from flash_attn_dist.matrix.file import read_matrix
 from tests.build.toy import REPOSITORY
 
 

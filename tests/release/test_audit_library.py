@@ -8,11 +8,11 @@ import pytest
 import setuptools
 
 from flash_attn_dist import VERSION
+from flash_attn_dist.formats.systems import SYSTEMS
+from flash_attn_dist.matrix.model import WheelSpec
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.release.audit_library import Interface, library_faults
 from flash_attn_dist.release.binary import Binary, Linkage, read_linkage
-from flash_attn_dist.release.matrix import WheelSpec
-from flash_attn_dist.release.systems import SYSTEMS
 from tests.build.toy import REPOSITORY
 
 SPEC = WheelSpec("main", SYSTEMS["linux-x86_64"], nvcc="12.9", archs=(80, 90))

@@ -2,10 +2,9 @@ import random
 from dataclasses import replace
 from pathlib import Path
 
-from flash_attn_dist.release.groups import MAX_JOBS, group_cells
-from flash_attn_dist.release.jobs import job_matrices
-from flash_attn_dist.release.matrix import Cell
-from flash_attn_dist.release.trial import trial_commands
+from flash_attn_dist.matrix.model import Cell
+from flash_attn_dist.release.cell_check import check_commands
+from flash_attn_dist.release.jobs import MAX_JOBS, group_cells, job_matrices
 
 
 def test_every_cell_is_in_one_group_of_one_wheel_and_system_under_any_limit(matrix):
@@ -42,7 +41,7 @@ def test_the_gpu_job_is_optional(matrix):
 def test_a_cell_gets_its_own_python_and_torch_build(matrix):
     cell = Cell("2.10", "12.8", "3.14t", "windows-x86_64", "cu12-windows-x86_64")
     wheel, venv = Path("the.whl"), Path("venv")
-    create, torch, install, smoke = trial_commands(cell, wheel, matrix.torch_index, venv, gpu=False)
+    create, torch, install, smoke = check_commands(cell, wheel, matrix.torch_index, venv, gpu=False)
     assert create[-3:] == ["--python", "3.14t", venv]
     assert torch[-2:] == ["https://download.pytorch.org/whl/cu128", "torch==2.10.*"]
     assert install[-1] == wheel

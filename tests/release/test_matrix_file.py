@@ -7,7 +7,7 @@ import pytest
 
 from flash_attn_dist.cli import main
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.release.matrix_file import read_matrix
+from flash_attn_dist.matrix.file import read_matrix
 
 SMALL = """\
 format: 1

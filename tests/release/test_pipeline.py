@@ -8,7 +8,7 @@ import pytest
 from flash_attn_dist import RELEASE
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.release import pipeline
-from flash_attn_dist.release.groups import group_cells
+from flash_attn_dist.release.jobs import group_cells
 from tests.fetch.releases import ROOT, write_release
 
 WINDOWS, LINUX = "cu12-windows-x86_64", "cu12-linux-x86_64"
@@ -29,12 +29,12 @@ def check(small, tmp_path, monkeypatch):
     def check(wheel, fails=None):
         tried = []
 
-        def try_cell(cell, *_):
+        def check_cell(cell, *_):
             if cell.python == fails:
                 raise Problem("it failed")
             tried.append(cell)
 
-        monkeypatch.setattr(pipeline, "try_cell", try_cell)
+        monkeypatch.setattr(pipeline, "check_cell", check_cell)
         for group, cells in group_cells(small.cells).items():
             if cells[0].wheel == wheel:
                 pipeline.check(small, group, tmp_path, gpu=False)

@@ -3,7 +3,7 @@
 import pytest
 
 from flash_attn_dist import RELEASE, VERSION
-from flash_attn_dist.release.summary import matrix_tables
+from flash_attn_dist.matrix.tables import matrix_tables
 from tests.build.toy import REPOSITORY
 
 

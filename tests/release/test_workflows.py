@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from flash_attn_dist.cli import main
-from flash_attn_dist.release import cli, pipeline, recipe
+from flash_attn_dist.release import cli, environment, pipeline
 from tests.build.toy import REPOSITORY
 
 RELEASE = (REPOSITORY / ".github/workflows/release.yml").read_text()
@@ -50,10 +50,10 @@ def test_cibuildwheel_builds_once_for_all_pythons(platform, arch, identifier):
 def test_cibuildwheel_passes_the_settings_and_the_compilers_into_its_container(matrix):
     from cibuildwheel.options import CommandLineArguments, Options
 
-    settings = recipe.wheel_settings(matrix.wheel("cu12-linux-x86_64"))
+    settings = environment.wheel_settings(matrix.wheel("cu12-linux-x86_64"))
     arguments = CommandLineArguments.defaults()
     arguments.package_dir = REPOSITORY
-    env = settings | recipe.container_settings(settings, Path("/my cache"))
+    env = settings | environment.container_settings(settings, Path("/my cache"))
     options = Options("linux", arguments, env).build_options("cp312-manylinux_x86_64")
     assert options.environment.as_dictionary({}) == settings
     assert options.container_engine.create_args == ("--volume=/my cache:/my cache:ro",)

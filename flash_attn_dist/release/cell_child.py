@@ -1,4 +1,4 @@
-"""Run by a cell's own Python, never imported: `smoke.py TORCH CUDA DEVICE`."""
+"""Run by a cell's own Python, never imported: `cell_child.py TORCH CUDA DEVICE`."""
 
 import ctypes
 import sys

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from flash_attn_dist.build.targets import parse_entry
 from flash_attn_dist.device_code import OLDEST_SM
-from flash_attn_dist.release.matrix import LOCAL, Cell, Matrix, WheelSpec, families
-from flash_attn_dist.release.systems import SYSTEMS
-from flash_attn_dist.release.yaml_node import Node, suggestion
+from flash_attn_dist.formats.systems import SYSTEMS
+from flash_attn_dist.matrix.model import LOCAL, Cell, Matrix, WheelSpec, families
+from flash_attn_dist.matrix.yaml_node import Node, suggestion
 from flash_attn_dist.settings import FEATURES
 
 FORMAT = "1"

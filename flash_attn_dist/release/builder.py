@@ -11,10 +11,12 @@ from pathlib import Path
 
 from flash_attn_dist.device_code import sm_of
 from flash_attn_dist.formats.manifest import File, Wheel
+from flash_attn_dist.formats.systems import system_of
 from flash_attn_dist.formats.wheel import library_in, read_wheel
 from flash_attn_dist.machine import Machine, probe
+from flash_attn_dist.matrix.model import LOCAL, Matrix, WheelSpec
 from flash_attn_dist.record import BuildRecord
-from flash_attn_dist.release import recipe
+from flash_attn_dist.release import environment
 from flash_attn_dist.release.audit import audit, insist
 from flash_attn_dist.release.audit_package import (
     Package,
@@ -22,11 +24,9 @@ from flash_attn_dist.release.audit_package import (
     label_faults,
     package_faults,
 )
-from flash_attn_dist.release.matrix import LOCAL, Matrix, WheelSpec
+from flash_attn_dist.release.compilers import Toolchain
+from flash_attn_dist.release.sdist import Source, snapshot
 from flash_attn_dist.release.selection import release_url
-from flash_attn_dist.release.source import Source, snapshot
-from flash_attn_dist.release.systems import system_of
-from flash_attn_dist.release.toolchain import Toolchain
 from flash_attn_dist.release.tools import module, run
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.terminal import say
@@ -35,7 +35,7 @@ _ADAPTER = "flash_attn_3_dist"
 
 
 @dataclass(frozen=True)
-class Workshop:
+class WheelBuilder:
     source: Source
     machine: Machine
     folder: Path
@@ -49,21 +49,21 @@ class Workshop:
         if kept.is_file() and not audit(kept, spec, self.source.root):
             say(f"keeping {spec.file}")
             return _describe(spec, kept)
-        settings = recipe.wheel_settings(spec)
+        settings = environment.wheel_settings(spec)
         if spec.system and spec.nvcc:
             cross = not spec.system.hosts(self.machine)
             toolchain = Toolchain(spec.system, spec.nvcc, cross, Settings().cache_dir)
             toolchain.install()
             settings |= toolchain.settings
-            settings |= recipe.container_settings(settings, toolchain.prefix)
+            settings |= environment.container_settings(settings, toolchain.prefix)
         # cibuildwheel refuses to make a pure wheel.
         frontend = "cibuildwheel" if cibuildwheel and spec.system else "build"
-        with self._built(spec.name, recipe.neutral(os.environ) | settings, frontend) as wheel:
+        with self._built(spec.name, environment.neutral(os.environ) | settings, frontend) as wheel:
             return self._admit(wheel, spec)
 
     def build_local(self) -> Wheel:
         """The wheel that `pip install .` would compile here, with the same settings."""
-        with self._built(LOCAL, {**os.environ, **recipe.ALWAYS}) as wheel:
+        with self._built(LOCAL, {**os.environ, **environment.ALWAYS}) as wheel:
             return self._admit(wheel, _claim_of(wheel))
 
     def adopt(self, wheel: Path, spec: WheelSpec) -> Wheel:
@@ -73,7 +73,7 @@ class Workshop:
 
     def build_adapter(self) -> File:
         """The wheel of flash-attn-3."""
-        env = {**os.environ, **recipe.ALWAYS}
+        env = {**os.environ, **environment.ALWAYS}
         with self._built("flash-attn-3", env, project=_ADAPTER) as wheel:
             files = read_wheel(wheel)
             insist(wheel, [*label_faults(wheel.name, files), *adapter_faults(wheel.name, files)])
@@ -97,13 +97,13 @@ class Workshop:
 
 
 @contextmanager
-def open_workshop(matrix: Matrix, folder: Path) -> Iterator[Workshop]:
+def open_builder(matrix: Matrix, folder: Path) -> Iterator[WheelBuilder]:
     """For the sources in the current folder."""
     folder.mkdir(parents=True, exist_ok=True)
     if (url := release_url(matrix.url, os.environ)) is None:
         say("no release URL is known, so installs from the sdist need FLASH_ATTN_WHEEL_URL")
     with snapshot(Path.cwd(), url) as source:
-        yield Workshop(source, probe(), folder)
+        yield WheelBuilder(source, probe(), folder)
 
 
 def _describe(spec: WheelSpec, path: Path) -> Wheel:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flash_attn_dist.errors import Problem
+from flash_attn_dist.formats.systems import GLIBC, System
 from flash_attn_dist.machine import Machine
-from flash_attn_dist.release.systems import GLIBC, System
 from flash_attn_dist.release.tools import module, run
 from flash_attn_dist.terminal import say
 

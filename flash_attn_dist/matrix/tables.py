@@ -8,8 +8,8 @@ from dataclasses import asdict
 from typing import Any
 
 from flash_attn_dist.formats.manifest import Manifest
-from flash_attn_dist.release.matrix import Cell, Matrix
-from flash_attn_dist.release.systems import SYSTEMS
+from flash_attn_dist.formats.systems import SYSTEMS
+from flash_attn_dist.matrix.model import Cell, Matrix
 
 
 def matrix_json(matrix: Matrix) -> dict[str, Any]:

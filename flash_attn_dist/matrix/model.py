@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from flash_attn_dist import VERSION
-from flash_attn_dist.release.systems import System
+from flash_attn_dist.formats.systems import System
 
 ROCM = "rocm"
 LOCAL = "local"  # the wheel for one machine, which no matrix lists

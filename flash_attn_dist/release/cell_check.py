@@ -6,15 +6,15 @@ import os
 import tempfile
 from pathlib import Path
 
-from flash_attn_dist.release.matrix import Cell
-from flash_attn_dist.release.recipe import neutral
+from flash_attn_dist.matrix.model import Cell
+from flash_attn_dist.release.environment import neutral
 from flash_attn_dist.release.tools import module, run
 from flash_attn_dist.terminal import say
 
-_SMOKE = Path(__file__).with_name("smoke.py")
+_CHILD = Path(__file__).with_name("cell_child.py")
 
 
-def trial_commands(
+def check_commands(
     cell: Cell, wheel: Path, torch_index: str | None, venv: Path, gpu: bool
 ) -> list[list[str | Path]]:
     python = venv / ("Scripts/python.exe" if cell.os.startswith("windows") else "bin/python")
@@ -26,13 +26,13 @@ def trial_commands(
         module("uv", "venv", "--quiet", "--no-project", "--python", interpreter, venv),
         [*install, *index, f"torch=={cell.torch}.*"],
         [*install, wheel],
-        [python, "-I", _SMOKE, cell.torch, cell.cuda, "cuda" if gpu else "cpu"],
+        [python, "-I", _CHILD, cell.torch, cell.cuda, "cuda" if gpu else "cpu"],
     ]
 
 
-def try_cell(cell: Cell, wheel: Path, torch_index: str | None, gpu: bool = False) -> None:
+def check_cell(cell: Cell, wheel: Path, torch_index: str | None, gpu: bool = False) -> None:
     with tempfile.TemporaryDirectory(prefix="fa") as scratch:
-        commands = trial_commands(cell, wheel.absolute(), torch_index, Path(scratch, "venv"), gpu)
+        commands = check_commands(cell, wheel.absolute(), torch_index, Path(scratch, "venv"), gpu)
         for command in commands:
             report = run(f"check {cell}", command, cwd=Path(scratch), env=neutral(os.environ))
     say(f"{cell}: {report.strip()}")

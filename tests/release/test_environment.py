@@ -4,8 +4,8 @@ from pathlib import Path
 
 from flash_attn_dist.build.spec import destination, make_spec
 from flash_attn_dist.machine import Gpu, Machine
-from flash_attn_dist.release.recipe import neutral, wheel_settings
-from flash_attn_dist.release.toolchain import Toolchain
+from flash_attn_dist.release.compilers import Toolchain
+from flash_attn_dist.release.environment import neutral, wheel_settings
 from flash_attn_dist.settings import Settings
 
 

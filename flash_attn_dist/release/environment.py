@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from flash_attn_dist.release.matrix import WheelSpec
-from flash_attn_dist.release.source import EPOCH
+from flash_attn_dist.matrix.model import WheelSpec
+from flash_attn_dist.release.sdist import EPOCH
 from flash_attn_dist.settings import DECLARED, DISABLE_PREFIX, NAMES
 
 ALWAYS = {"FLASH_ATTENTION_FORCE_BUILD": "1", "SOURCE_DATE_EPOCH": str(EPOCH)}
