@@ -1,7 +1,7 @@
 // The instances of the Hopper backward.
-#include "hopper/backward_keys.cuh"
 #include "hopper/backward_queries.cuh"
-#include "hopper/backward_wide_keys.cuh"
+#include "hopper/keys_consumer.cuh"
+#include "hopper/wide_keys_consumers.cuh"
 
 namespace fa::hopper {
 

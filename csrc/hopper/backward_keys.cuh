@@ -1,155 +1,142 @@
-// dK and dV for head sizes up to 128, and in the fused form dQ too. Each warpgroup owns 64 keys. It
-// computes the scores transposed, so that P and dS feed the next products straight from registers.
+// The kernel for dK and dV, and its producer. A tile of K and V stays, and Q and dO of every head
+// in its GQA group stream past, so that grouped heads need no atomics. The consumers are in
+// keys_consumer.cuh and wide_keys_consumers.cuh.
 #pragma once
 
-#include "hopper/fused_dq.cuh"
-#include "hopper/key_jobs.cuh"
-#include "hopper/score_gradient.cuh"
-#include "hopper/tiles.h"
+#include "hopper/jobs.cuh"
+#include "hopper/wgmma.cuh"
+#include "shared/gradient.cuh"
+#include "shared/instances.cuh"
 
 namespace fa::hopper {
 
-template <class C>
-class KeysWarpgroup {
-  using T = typename C::Element;
-  static constexpr int kQueries = C::kQueries;
-  using Walk = QueryWalk<kQueries>;
-  using Weights = OperandOf<T, kQueries>;
+template <class V, int Queries, int Keys, int Stages, int KStages>
+struct KeyTiles {
+  using T = typename V::Element;
+  static constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
 
+  TileOf<T, Keys, V::kHeadDim> k[KStages];
+  TileOf<T, Keys, V::kValueDim> v[1];
+  TileOf<T, Queries, V::kHeadDim> q[Stages];
+  TileOf<T, Queries, V::kValueDim> dout[Stages];
+  alignas(16) float lse[Stages][Queries], minus_delta[Stages][Queries];  // arrive with q; with dout
+  Pipeline<KStages> k_pipeline;
+  Pipeline<1> v_pipeline;
+  Pipeline<Stages> q_pipeline, dout_pipeline;
+  Pipeline<2> ds_pipeline;  // of the fused form
+  JobQueue queue;
+
+  // `key_warps` read each of K and V.
+  FA_DEVICE void initialise(int key_warps) {
+    k_pipeline.initialise(key_warps);
+    v_pipeline.initialise(key_warps);
+    q_pipeline.initialise(kConsumerWarps);
+    dout_pipeline.initialise(kConsumerWarps);
+    ds_pipeline.initialise(kConsumerWarps, kConsumerWarps);
+    queue.pipeline.initialise(kConsumerWarps + kFollowerWarps);
+  }
+};
+
+// The order of a job's steps: from the last queries to the first, so that causal jobs in flight
+// read the same rows, and at each position every head of the group.
+template <int Queries>
+class QueryWalk {
  public:
-  FA_DEVICE KeysWarpgroup(const BackwardParams& params, typename C::Storage& shared, int index)
-      : params_(params),
-        tiles_(shared.tiles),
-        index_(index),
-        k_(tiles_.k_gates),
-        v_(tiles_.v_gates),
-        q_(tiles_.q_gates),
-        dout_(tiles_.dout_gates),
-        dq_(shared, tiles_.ds_gates, index) {}
+  FA_DEVICE QueryWalk(const BackwardParams& params, const Job& job) : members_(params.members) {
+    left_ = uniform(job.tiles.count) * members_;
+    position_ = uniform(job.tiles.begin + (job.tiles.count - 1) * Queries);
+  }
 
-  FA_DEVICE void run() {
-    follow_jobs(tiles_.queue, [&](const Job& job) {
-      dk_.fill(0);
-      dv_.fill(0);
-      if (Walk walk(params_, job); !walk.done()) accumulate(job, walk);
-      const int first = job.first + 64 * index_ + threadIdx.x / 32 % 4 * 16;
-      write_key_rows<T, KeyGradient::kDk>(params_, job.sequence, job.head, first, 0, dk_);
-      write_key_rows<T, KeyGradient::kDv>(params_, job.sequence, job.head, first, 0, dv_);
-    });
-    if constexpr (C::kFused) dq_.drain();
+  FA_DEVICE bool done() const { return left_ == 0; }
+  FA_DEVICE bool last() const { return left_ == 1; }
+  // Zero, but not to the compiler: descriptors that add it are made anew in each step, and are not
+  // kept in registers that the accumulators need.
+  FA_DEVICE int unforeseen_zero() const { return opaque(left_) >> 31; }
+  // The head counts from the job's first.
+  FA_DEVICE QueryRow place() const { return {position_, member_}; }
+
+  FA_DEVICE void advance() {
+    --left_;
+    if (++member_ == members_) {
+      member_ = 0;
+      position_ -= Queries;
+    }
   }
 
  private:
-  FA_DEVICE void accumulate(const Job& job, Walk& walk) {
-    mask_ = key_mask(params_.problem, job, job.first + 64 * index_);
-    k_.wait();
-    v_.wait();
-    if constexpr (C::kFused) {
-      dq_.begin_job(params_, job);
-      step<false>(walk);
-      while (!walk.done()) step<true>(walk);
-      Accumulator<64> dq;
-      dq_.start(dq, tiles_.k[k_.stage()]);
-      finish<0>(dq);
-      dq_.add(params_.scratch.dq, dq, previous_);
-    } else {
-      while (!walk.done()) step<false>(walk);
-    }
-    k_.release();
-  }
-
-  template <bool WithPreviousDq>
-  FA_DEVICE void step(Walk& walk) {
-    const int stage = q_.wait();
-    Weights ds = start_dv(walk, stage);
-    if constexpr (C::kFused) dq_.share(ds);
-    if constexpr (WithPreviousDq) {
-      Accumulator<64> dq;
-      dq_.start(dq, tiles_.k[k_.stage()]);
-      start_adding<T, kQueries>(dk_, ds, columns(tiles_.q[stage]));
-      finish<1>(dv_, dq);
-      dout_.release();
-      dq_.add(params_.scratch.dq, dq, previous_);
-      finish<0>(dk_);
-    } else {
-      start_adding<T, kQueries>(dk_, ds, columns(tiles_.q[stage]));
-      finish<0>(dv_, dk_);
-      dout_.release();
-    }
-    q_.release();
-    previous_ = walk.place();
-    walk.advance();
-  }
-
-  // Computes P and dS, starts dV += P dO, and returns dS.
-  FA_DEVICE Weights start_dv(const Walk& walk, int stage) {
-    const Problem& p = params_.problem;
-    const int first = walk.place().position, own = 64 * index_ + walk.unforeseen_zero();
-    dout_.wait();
-    Accumulator<kQueries> scores, grads;
-    load_into_rows(grads, tiles_.minus_delta[stage]);
-    const ColumnStats lse(tiles_.lse[stage]);
-    start_product<T, C::kHeadDim>(scores, rows(tiles_.k[k_.stage()], own), rows(tiles_.q[stage]));
-    start_adding<T, C::kValueDim>(grads, rows(tiles_.v[0], own), rows(tiles_.dout[stage]));
-    if constexpr (!C::kModified) {
-      finish<1>(scores);
-      to_weights(p, scores, mask_, first, lse);
-    }
-    const auto start = [&] {
-      start_adding<T, kQueries>(dv_, to_operand<T>(scores), columns(tiles_.dout[stage]));
-    };
-    if constexpr (C::kEarlyDv) start();
-    finish<C::kEarlyDv ? 1 : 0>(scores, grads);
-    if (walk.last()) v_.release();
-    to_score_gradients<C::kModified>(p, scores, grads, mask_, first, lse);
-    Weights ds = to_operand<T>(grads);
-    if constexpr (!C::kEarlyDv) {
-      pin(ds);
-      start();
-    }
-    return ds;
-  }
-
-  struct NoDq {
-    template <class... Anything>
-    FA_DEVICE explicit NoDq(Anything&...) {}
-  };
-
-  const BackwardParams& params_;
-  typename C::Tiles& tiles_;
-  const int index_;
-  Reader<C::kKStages> k_;
-  Reader<1> v_;
-  Reader<C::kStages> q_, dout_;
-  std::conditional_t<C::kFused, FusedDq<T, C::kHeadDim, kQueries>, NoDq> dq_;
-
-  RowMask mask_;
-  QueryRow previous_;
-  Accumulator<C::kHeadDim> dk_;
-  Accumulator<C::kValueDim> dv_;
+  const int members_;
+  int left_, position_, member_ = 0;
 };
 
-template <class V, bool Fused>
-struct BackwardKeys : V {
-  static constexpr KeysTile kTile = keys_tile(V::kHeadDim, V::kModified, Fused);
-  static constexpr int kQueries = kTile.queries, kKeys = 128, kThreads = 384;
-  static constexpr int kStages = kTile.stages, kKStages = kTile.k_stages;
-  static constexpr bool kFused = Fused, kEarlyDv = kTile.early_dv;
-  using Tiles = KeyTiles<V, kQueries, kKeys, kStages, kKStages>;
+template <int Queries, int Keys>
+FA_DEVICE Job plan_key_job(const BackwardParams& params, int index) {
+  const Problem& p = params.problem;
+  const Work work = find_work<Keys>(params.schedule, p.keys, p.batch, index);
+  if (!work.exists) return {};
+  const Sequence s = find_sequence(p, work.sequence);
+  const Range queries = Band(p, s).queries_of(Range{work.first, work.first + Keys});
+  return {work.first < s.k.length, s, work.head * params.members, work.first,
+          TileRange::covering<Queries>(queries)};
+}
 
-  struct NoDq {
-    struct Storage {};
+// The queries that see a thread's two keys, in a warpgroup's 64 from `first`.
+FA_DEVICE RowMask key_mask(const Problem& p, const Job& job, int first) {
+  const Band band(p, job.sequence);
+  return {{band.queries_of(first + warpgroup_row(0)), band.queries_of(first + warpgroup_row(1))}};
+}
+
+template <class C, class Tiles>
+FA_DEVICE void produce_for_keys(const BackwardParams& params, const TensorMaps& maps, Tiles& shared,
+                                int own_warp) {
+  using T = typename C::Element;
+  const Problem& p = params.problem;
+  const auto stream = [&](const Job& job, auto& ring, auto& tiles, Mapped from, auto& stats,
+                          const float* stats_from) {
+    FA_ROLLED for (QueryWalk<C::kQueries> walk(params, job); !walk.done(); walk.advance()) {
+      const int head = job.head + walk.place().head;
+      load<T>(ring, tiles, from, job.sequence.q, head, walk.place().position, stats,
+              stats_from + stats_start(params, job.sequence, head));
+    }
   };
-  struct Storage : std::conditional_t<Fused, FusedDq<typename V::Element, V::kHeadDim, kQueries>,
-                                      NoDq>::Storage {
-    Tiles tiles;
-
-    FA_DEVICE void initialise() { tiles.initialise(8); }
+  const auto keep = [&](auto& pipeline, auto& tiles, Mapped from) {
+    Producer ring(pipeline);
+    follow_jobs(shared.queue, [&](const Job& job) {
+      if (job.tiles.count == 0) return;
+      load<T>(ring, tiles, from, job.sequence.k, p.group.divide(job.head), job.first);
+    });
   };
-
-  static FA_DEVICE void compute(const BackwardParams& params, Storage& shared, int index) {
-    KeysWarpgroup<BackwardKeys>(params, shared, index).run();
+  if (own_warp == 0) {
+    Producer ring(shared.q_pipeline);
+    lead_jobs(
+        shared.queue, params.schedule,
+        [&](int index) { return plan_key_job<C::kQueries, C::kKeys>(params, index); },
+        [&](const Job& job) {
+          stream(job, ring, shared.q, {maps.q, p.q}, shared.lse, params.scratch.lse);
+        });
+  } else if (own_warp == 1) {
+    Producer ring(shared.dout_pipeline);
+    follow_jobs(shared.queue, [&](const Job& job) {
+      stream(job, ring, shared.dout, {maps.out, params.dout}, shared.minus_delta,
+             params.scratch.minus_delta);
+    });
+  } else if (own_warp == 2) {
+    keep(shared.k_pipeline, shared.k, {maps.k, p.k});
+  } else {
+    keep(shared.v_pipeline, shared.v, {maps.v, p.v});
   }
-};
+}
+
+// C::compute(params, storage, warpgroup) does the arithmetic.
+template <class C>
+__global__ __launch_bounds__(C::kThreads,
+                             1) void backward_keys(const __grid_constant__ BackwardParams params,
+                                                   const __grid_constant__ TensorMaps maps) {
+  auto& shared = shared_storage<typename C::Storage>();
+  if (threadIdx.x == 0) shared.initialise();
+  if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.out);
+  pdl_wait_and_launch();
+  specialise<2>([&](int own_warp) { produce_for_keys<C>(params, maps, shared.tiles, own_warp); },
+                [&](int index) { C::compute(params, shared, index); });
+}
 
 }  // namespace fa::hopper

@@ -24,35 +24,36 @@ struct BackwardQueries : V {
     TileOf<T, 64, V::kValueDim> dout[2][1];
     TileOf<T, kKeys, V::kHeadDim> k[kKStages];
     TileOf<T, kKeys, V::kValueDim> v[kVStages];
-    Gates<kQStages> q_gates[2];
-    Gates<1> dout_gates[2];
-    Gates<kKStages> k_gates;
-    Gates<kVStages> v_gates;
+    Pipeline<kQStages> q_pipeline[2];
+    Pipeline<1> dout_pipeline[2];
+    Pipeline<kKStages> k_pipeline;
+    Pipeline<kVStages> v_pipeline;
     JobQueue queue;
 
     FA_DEVICE void initialise() {
-      FA_UNROLL for (auto& gates : q_gates) gates.initialise(4);
-      FA_UNROLL for (auto& gates : dout_gates) gates.initialise(4);
-      k_gates.initialise(8);
-      v_gates.initialise(8);
-      queue.gates.initialise(8 + 3);
+      constexpr int kConsumerWarps = 2 * kWarpgroupWarps;
+      FA_UNROLL for (auto& pipeline : q_pipeline) pipeline.initialise(kWarpgroupWarps);
+      FA_UNROLL for (auto& pipeline : dout_pipeline) pipeline.initialise(kWarpgroupWarps);
+      k_pipeline.initialise(kConsumerWarps);
+      v_pipeline.initialise(kConsumerWarps);
+      queue.pipeline.initialise(kConsumerWarps + kFollowerWarps);
     }
   };
 };
 
 template <class C>
-FA_DEVICE void load_for_queries(const BackwardParams& params, const TensorMaps& maps,
-                                typename C::Storage& shared, int own_warp) {
+FA_DEVICE void produce_for_queries(const BackwardParams& params, const TensorMaps& maps,
+                                   typename C::Storage& shared, int own_warp) {
   using T = typename C::Element;
   const Problem& p = params.problem;
   const auto stream = [&](const Job& job, auto& ring, auto& tiles, Mapped from) {
-    FA_ROLLED for (int block = 0; block < job.blocks.count; ++block) {
+    FA_ROLLED for (int tile = 0; tile < job.tiles.count; ++tile) {
       load<T>(ring, tiles, from, job.sequence.k, p.group.divide(job.head),
-              job.blocks.begin + block * C::kKeys);
+              job.tiles.begin + tile * C::kKeys);
     }
   };
   if (own_warp == 0) {
-    Writer ring(shared.k_gates);
+    Producer ring(shared.k_pipeline);
     lead_jobs(
         shared.queue, params.schedule,
         [&](int index) {
@@ -60,28 +61,28 @@ FA_DEVICE void load_for_queries(const BackwardParams& params, const TensorMaps& 
         },
         [&](const Job& job) { stream(job, ring, shared.k, {maps.k, p.k}); });
   } else if (own_warp == 1) {
-    Writer ring(shared.v_gates);
+    Producer ring(shared.v_pipeline);
     follow_jobs(shared.queue, [&](const Job& job) { stream(job, ring, shared.v, {maps.v, p.v}); });
   } else if (own_warp == 2) {
     follow_jobs(shared.queue,
-                query_loader<T>(params.schedule, {maps.q, p.q}, shared.q, shared.q_gates));
+                query_loader<T>(params.schedule, {maps.q, p.q}, shared.q, shared.q_pipeline));
   } else {
     follow_jobs(shared.queue, query_loader<T>(params.schedule, {maps.out, params.dout}, shared.dout,
-                                              shared.dout_gates));
+                                              shared.dout_pipeline));
   }
 }
 
 template <class C>
-FA_DEVICE void compute_queries(const BackwardParams& params, typename C::Storage& shared,
-                               int index) {
+FA_DEVICE void consume_for_queries(const BackwardParams& params, typename C::Storage& shared,
+                                   int index) {
   using T = typename C::Element;
   const Problem& p = params.problem;
-  Reader q(shared.q_gates[index]);
-  Reader dout(shared.dout_gates[index]);
-  Reader k(shared.k_gates);
-  Reader v(shared.v_gates);
+  Consumer q(shared.q_pipeline[index]);
+  Consumer dout(shared.dout_pipeline[index]);
+  Consumer k(shared.k_pipeline);
+  Consumer v(shared.v_pipeline);
   follow_jobs(shared.queue, [&](const Job& job) {
-    const QueryTile tile{job, params.schedule.pack};
+    const QueryTile tile{job, params.schedule.fold};
     const Band band(p, job.sequence);
     QueryRow own[2];
     tile.own_rows(own, index);
@@ -90,7 +91,7 @@ FA_DEVICE void compute_queries(const BackwardParams& params, typename C::Storage
     const auto lse = [&](int r, int) { return stats.lse[r]; };
 
     Accumulator<C::kHeadDim> dq = {};
-    int key = uniform(job.blocks.begin), left = uniform(job.blocks.count);
+    int key = uniform(job.tiles.begin), left = uniform(job.tiles.count);
     if (left > 0) {
       q.wait();
       dout.wait();
@@ -129,9 +130,9 @@ __global__ __launch_bounds__(C::kThreads,
   auto& shared = shared_storage<typename C::Storage>();
   if (threadIdx.x == 0) shared.initialise();
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.out);
-  chain_kernels();
-  specialise<2>([&](int own_warp) { load_for_queries<C>(params, maps, shared, own_warp); },
-                [&](int index) { compute_queries<C>(params, shared, index); });
+  pdl_wait_and_launch();
+  specialise<2>([&](int own_warp) { produce_for_queries<C>(params, maps, shared, own_warp); },
+                [&](int index) { consume_for_queries<C>(params, shared, index); });
 }
 
 }  // namespace fa::hopper

@@ -1,30 +1,40 @@
-// The Hopper forward: for each block of keys, Q K^T, the softmax and P V, in an order that tiles.h
-// chooses. Warpgroups take turns to start their products, so that one's softmax meets another's
-// products.
-#include "hopper/forward_loads.cuh"
+// The Hopper forward. For each tile of keys, a consumer warpgroup
+//   1. waits for K, and issues S = Q K^T;
+//   2. waits for S, releases K, and computes the weights P with an online softmax;
+//   3. waits for V, and issues O += P V;
+//   4. waits for O, and releases V.
+// In the paired orders of tiles.h, step 3 of one tile is issued with step 1 of the next.
+//
+// Consumers play ping-pong: each syncs on its own named barrier before step 1, and arrives at the
+// next one's after it. So one's softmax runs while the tensor cores work for another:
+//
+//   tensor cores   | S0 O0 | S1 O1 | S0 O0 | S1 O1 |
+//   consumer 0     | issue |softmax| issue |softmax|
+//   consumer 1     |softmax| issue |softmax| issue |
+#include "hopper/forward_producer.cuh"
+#include "shared/epilogue.cuh"
 #include "shared/instances.cuh"
-#include "shared/output.cuh"
 
 namespace fa::hopper {
 
 template <class C>
-class ForwardWarpgroup {
+class ForwardConsumer {
   using T = typename C::Element;
   using Scores = Accumulator<C::kKeys>;
 
  public:
-  FA_DEVICE ForwardWarpgroup(const ForwardParams& params, typename C::Storage& shared, int index)
+  FA_DEVICE ForwardConsumer(const ForwardParams& params, typename C::Storage& shared, int index)
       : params_(params),
         shared_(shared),
         index_(index),
-        q_(shared.q_gates[index]),
-        k_(shared.k_gates),
-        v_(C::kFp8 ? shared.transposed_gates : shared.v_gates),
-        staged_(shared.out_gates[index]) {}
+        q_(shared.q_pipeline[index]),
+        k_(shared.k_pipeline),
+        v_(C::kFp8 ? shared.transposed_pipeline : shared.v_pipeline),
+        staged_(shared.out_pipeline[index]) {}
 
   FA_DEVICE void run() {
     if (!take_job()) return;
-    if (index_ == C::kWarpgroups - 1) pass_turn();
+    if (index_ == C::kWarpgroups - 1) let_next_warpgroup_issue();
     if constexpr (kSequential) {
       run_in_sequence();
     } else {
@@ -40,19 +50,19 @@ class ForwardWarpgroup {
   FA_DEVICE void run_in_sequence() {
     for (bool more = true; more;) {
       out_.fill(0);
-      whole_block<true>();
-      while (blocks_left_ > 0) whole_block<false>();
+      whole_tile<true>();
+      while (tiles_left_ > 0) whole_tile<false>();
       more = take_job();
-      write(end_rows());
+      write(start_epilogue());
     }
   }
 
-  // Each wait for a load falls into the time of the product before.
+  // Each wait for a load overlaps the product before it.
   template <bool NewJob>
-  FA_DEVICE void whole_block() {
+  FA_DEVICE void whole_tile() {
     Scores scores;
     start_scores<NewJob>(scores);
-    pass_turn();
+    let_next_warpgroup_issue();
     if (NewJob) set_up_rows();
     v_.wait();
     finish<0>(scores);
@@ -62,34 +72,34 @@ class ForwardWarpgroup {
     finish_values();
   }
 
-  // Pairs Q K^T of one block with P V of the block before, also from one job to the next, so that
+  // Pairs Q K^T of one tile with P V of the tile before, also from one job to the next, so that
   // short sequences never drain the tensor cores.
   FA_DEVICE void run_in_pairs() {
     out_.fill(0);
     Scores scores;
     start_scores<true>(scores);
-    pass_turn();
+    let_next_warpgroup_issue();
     set_up_rows();
     finish<0>(scores);
     take_softmax<true>(scores);
     weights_ = to_operand<T>(scores);
     wait_for_next_keys();
     while (true) {
-      while (blocks_left_ > 0) step();
+      while (tiles_left_ > 0) step();
       if (!take_job()) break;
       step_into_job();
     }
     start_values();
-    const RowEnds ends = end_rows();
+    const Epilogue epilogue = start_epilogue();
     finish<0>(out_);
-    write(ends);
+    write(epilogue);
   }
 
   template <bool NewJob>
   FA_DEVICE void start_pair(Scores& scores) {
     start_scores<NewJob>(scores);
     start_values();
-    pass_turn();
+    let_next_warpgroup_issue();
   }
 
   template <bool NewJob>
@@ -110,15 +120,15 @@ class ForwardWarpgroup {
     Scores scores;
     // Three warpgroups lack the registers to end the rows beside both products.
     if constexpr (kOverlapped) start_pair<true>(scores);
-    const RowEnds ends = end_rows();
+    const Epilogue epilogue = start_epilogue();
     if constexpr (!kOverlapped) start_pair<true>(scores);
     set_up_rows();
     finish_pair<true>(scores);
-    write(ends);
+    write(epilogue);
     out_.fill(0);
   }
 
-  FA_DEVICE auto place_of(int job) const { return Reader(shared_.queue.gates, job); }
+  FA_DEVICE auto place_of(int job) const { return Consumer(shared_.queue.pipeline, job); }
   FA_DEVICE const Job& current_job() const { return shared_.queue.jobs[place_of(job_).stage()]; }
   FA_DEVICE const Job& finished_job() const {
     return shared_.queue.jobs[place_of(job_ - 1).stage()];
@@ -128,22 +138,22 @@ class ForwardWarpgroup {
     job_ = uniform(job_ + 1);
     place_of(job_).wait();
     const Job& job = current_job();
-    key_ = uniform(job.blocks.begin);
-    blocks_left_ = uniform(job.blocks.count);
-    return blocks_left_ > 0;
+    key_ = uniform(job.tiles.begin);
+    tiles_left_ = uniform(job.tiles.count);
+    return tiles_left_ > 0;
   }
 
   FA_DEVICE void set_up_rows() {
     const Job& job = current_job();
     const Band band(params_.problem, job.sequence);
     QueryRow own[2];
-    QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
+    QueryTile{job, params_.schedule.fold}.own_rows(own, index_);
     mask_ = query_mask(band, own);
     softmax_ = {};
   }
 
-  FA_DEVICE void pass_turn() const {
-    if (C::kTurns) arrive(index_ + 1 == C::kWarpgroups ? 1 : index_ + 2);
+  FA_DEVICE void let_next_warpgroup_issue() const {
+    if (C::kPingPong) PingPongBarriers::arrive(index_ + 1 == C::kWarpgroups ? 0 : index_ + 1);
   }
 
   // The softmax needs a positive scale, whatever the descales hold, so Q takes their sign.
@@ -155,8 +165,8 @@ class ForwardWarpgroup {
     FA_ROLLED for (int i = 0; i < sizeof q / 4; i += 128) {
       reinterpret_cast<uint32_t*>(&q)[i + threadIdx.x % 128] ^= 0x80808080;
     }
-    publish_to_async_units();
-    meet_in_warpgroup(C::kWarpgroups + 1 + index_);
+    fence_async_proxy();
+    WarpgroupBarriers::sync(index_);
   }
 
   template <bool NewJob>
@@ -164,7 +174,7 @@ class ForwardWarpgroup {
     auto& q = shared_.q[index_][NewJob ? q_.wait() : q_.stage()];
     if constexpr (NewJob && C::kFp8) take_scale(q);
     const auto keys = rows(shared_.k[NewJob || !kKeysEarly ? k_.wait() : k_.stage()]);
-    if (C::kTurns) meet(index_ + 1);
+    if (C::kPingPong) PingPongBarriers::sync(index_);
     start_product<T, C::kHeadDim>(scores, rows(q), keys);
   }
 
@@ -179,7 +189,7 @@ class ForwardWarpgroup {
   }
 
   FA_DEVICE void wait_for_next_keys() const {
-    if (kKeysEarly && blocks_left_ > 0) k_.wait();
+    if (kKeysEarly && tiles_left_ > 0) k_.wait();
   }
 
   FA_DEVICE void finish_values() {
@@ -193,7 +203,7 @@ class ForwardWarpgroup {
   template <bool NewJob>
   FA_DEVICE void take_softmax(Scores& scores) {
     k_.release();
-    if (--blocks_left_ == 0) q_.release();
+    if (--tiles_left_ == 0) q_.release();
     float scale = C::kFp8 ? scale_ : params_.problem.scale;
     if constexpr (C::kModified) {
       const Softcap cap(scale, params_.problem.modifiers.softcap);
@@ -218,32 +228,32 @@ class ForwardWarpgroup {
         }
       });
     }
-    pin(scores);
+    fence_registers(scores);
   }
 
   FA_DEVICE Part part_of(const Job& job) const { return {job.split, params_.partials.splits}; }
 
-  FA_DEVICE RowEnds end_rows() const {
+  FA_DEVICE Epilogue start_epilogue() const {
     const Job& job = finished_job();
     QueryRow own[2];
-    QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
+    QueryTile{job, params_.schedule.fold}.own_rows(own, index_);
     return {params_, job.sequence, part_of(job), own, softmax_, C::kFp8 ? job.gain : 1};
   }
 
-  FA_DEVICE void write(const RowEnds& ends) {
+  FA_DEVICE void write(const Epilogue& epilogue) {
     const Job& job = finished_job();
     QueryRow own[2];
     if constexpr (!C::kStagesOutput) {
-      QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
-      ends.write<typename C::Output>(params_, job.sequence.q, part_of(job), own, out_);
+      QueryTile{job, params_.schedule.fold}.own_rows(own, index_);
+      epilogue.write<typename C::Output>(params_, job.sequence.q, part_of(job), own, out_);
     } else if (params_.partials.splits > 1) {
-      QueryTile{job, params_.schedule.pack}.own_rows(own, index_);
-      ends.write_part(params_, job.sequence.q, part_of(job), own, out_);
+      QueryTile{job, params_.schedule.fold}.own_rows(own, index_);
+      epilogue.write_part(params_, job.sequence.q, part_of(job), own, out_);
     } else {
-      ends.normaliser.apply(out_);
+      epilogue.normaliser.apply(out_);
       store_operand(shared_.out[index_][staged_.wait()], threadIdx.x / 32 % 4 * 16,
                     to_operand<T>(out_));
-      staged_.publish();
+      staged_.commit();
     }
     __syncwarp();
     place_of(job_ - 1).release();
@@ -252,12 +262,12 @@ class ForwardWarpgroup {
   const ForwardParams& params_;
   typename C::Storage& shared_;
   const int index_;
-  Reader<C::kQStages> q_;
-  Reader<C::kStages> k_, v_;
-  Writer<1> staged_;
+  Consumer<C::kQStages> q_;
+  Consumer<C::kStages> k_, v_;
+  Producer<1> staged_;
 
   int job_ = -1;  // counts them; one number spares registers over two places in the queue
-  int key_, blocks_left_;
+  int key_, tiles_left_;
   float scale_;  // of FP8
   RowMask mask_;
   Softmax softmax_;
@@ -274,11 +284,12 @@ __global__ __launch_bounds__(C::kThreads,
   auto& shared = shared_storage<typename C::Storage>();
   if (threadIdx.x == 0) shared.initialise(C::kTakesTransposed && params.transposed_v.data);
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v);
-  // With a counter, the kernel before this one only zeroes it, and the leading warp waits for that.
-  if (!params.schedule.counter) wait_for_previous_kernel();
-  let_next_kernel_start();
-  specialise<C::kWarpgroups>([&](int own_warp) { load_forward<C>(params, maps, shared, own_warp); },
-                             [&](int index) { ForwardWarpgroup<C>(params, shared, index).run(); });
+  // With a counter, the kernel before this one only zeroes it, and the leader waits for that.
+  if (!params.schedule.counter) pdl_wait();
+  pdl_launch_dependents();
+  specialise<C::kWarpgroups>(
+      [&](int own_warp) { produce_forward<C>(params, maps, shared, own_warp); },
+      [&](int index) { ForwardConsumer<C>(params, shared, index).run(); });
 }
 
 template <class V>

@@ -2,10 +2,10 @@
 // multiplies one 64 x 64 half of dQ, and a bulk reduction adds that to an fp32 sum.
 //
 // The product runs one step late. Neither warpgroup then waits for the other, and they drift apart
-// until one's arithmetic meets the other's products.
+// until one does its arithmetic while the tensor cores work for the other.
 #pragma once
 
-#include "hopper/key_jobs.cuh"
+#include "hopper/backward_keys.cuh"
 
 namespace fa::hopper {
 
@@ -19,10 +19,10 @@ class FusedDq {
     float4 staged[8][8][32];  // eight pieces for each warp
   };
 
-  FA_DEVICE FusedDq(Storage& shared, Gates<2>& gates, int warpgroup)
+  FA_DEVICE FusedDq(Storage& shared, Pipeline<2>& pipeline, int warpgroup)
       : shared_(shared),
-        writer_(gates),
-        reader_(gates),
+        producer_(pipeline),
+        consumer_(pipeline),
         query_half_(Queries == 128 ? warpgroup : 0),
         dim_half_(warpgroup - query_half_) {
     warp_ = warp() - 4;
@@ -35,25 +35,25 @@ class FusedDq {
   }
 
   FA_DEVICE void share(const OperandOf<T, Queries>& ds) {
-    store_operand(shared_.ds[writer_.wait()], 16 * warp_, ds);
-    writer_.publish();
+    store_operand(shared_.ds[producer_.wait()], 16 * warp_, ds);
+    producer_.commit();
   }
 
   template <class KeyTile>
   FA_DEVICE void start(Accumulator<64>& dq, const KeyTile& k) const {
-    start_product<T, 128>(dq, columns(shared_.ds[reader_.wait()], query_half_),
+    start_product<T, 128>(dq, columns(shared_.ds[consumer_.wait()], query_half_),
                           columns(k, dim_half_));
   }
 
   // Adds the finished product of the step at `place`.
   FA_DEVICE void add(const Sum& sum, const Accumulator<64>& dq, QueryRow place) {
-    reader_.release();
+    consumer_.release();
     auto& staged = shared_.staged[warp_];
     drain();
     FA_UNROLL for (int i = 0; i < 8; ++i) {
       staged[i][lane()] = {dq.x[4 * i], dq.x[4 * i + 1], dq.x[4 * i + 2], dq.x[4 * i + 3]};
     }
-    publish_to_async_units();
+    fence_async_proxy();
     __syncwarp();
     if (lane() == 0 && place.position < rows_) {
       start_reduction(origin_ + (place.head * sum.rows + place.position) * HeadDim, staged,
@@ -69,8 +69,8 @@ class FusedDq {
 
  private:
   Storage& shared_;
-  Writer<2> writer_;
-  Reader<2> reader_;
+  Producer<2> producer_;
+  Consumer<2> consumer_;
   const int query_half_, dim_half_;
   int warp_, rows_;
   float* origin_;

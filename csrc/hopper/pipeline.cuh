@@ -1,4 +1,10 @@
-// Rings of shared-memory buffers between warps, and barriers between warpgroups.
+// Synchronisation in the Hopper kernels: mbarrier pipelines between producer and consumer warps,
+// and named barriers between warpgroups.
+//
+// A pipeline is a ring of shared-memory stages, each with a full and an empty mbarrier:
+//   producer: 1. wait() until the stage is empty   2. fill it   3. commit(), or expect() for TMA
+//   consumer: 1. wait() until the stage is full    2. read it   3. release()
+// One lane arrives for each warp, so every count below is a number of warps.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -11,19 +17,36 @@ namespace fa::hopper {
 FA_DEVICE void order_memory() { asm volatile("" ::: "memory"); }
 
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
-FA_DEVICE void publish_to_async_units() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+FA_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Two warpgroups meet at a named barrier; one that only arrives does not wait.
-FA_DEVICE void meet(int barrier) { asm volatile("bar.sync %0, 256;" ::"r"(barrier) : "memory"); }
-FA_DEVICE void arrive(int barrier) {
-  asm volatile("bar.arrive %0, 256;" ::"r"(barrier) : "memory");
-}
+inline constexpr int kWarpgroupWarps = 4, kWarpgroupThreads = 32 * kWarpgroupWarps;
+inline constexpr int kMaxConsumers = 3;  // warpgroups that compute
 
-FA_DEVICE void meet_in_warpgroup(int barrier) {
-  asm volatile("bar.sync %0, 128;" ::"r"(barrier) : "memory");
-}
+// The first id of each set of named barriers. Id 0 belongs to __syncthreads.
+enum BarrierId {
+  kPingPongIds = 1,                              // one for each consumer
+  kWarpgroupIds = kPingPongIds + kMaxConsumers,  // one for each consumer
+  kHandoffFullIds = 1,                           // one for each of two stages, in another kernel
+  kHandoffEmptyIds = kHandoffFullIds + 2,
+};
+
+// Barriers that open when so many warpgroups have come. One that only arrives does not wait.
+template <BarrierId First, int Warpgroups>
+struct NamedBarriers {
+  static constexpr int kThreads = Warpgroups * kWarpgroupThreads;
+
+  static FA_DEVICE void sync(int index) {
+    asm volatile("bar.sync %0, %1;" ::"r"(First + index), "n"(kThreads) : "memory");
+  }
+  static FA_DEVICE void arrive(int index) {
+    asm volatile("bar.arrive %0, %1;" ::"r"(First + index), "n"(kThreads) : "memory");
+  }
+};
+
+using PingPongBarriers = NamedBarriers<kPingPongIds, 2>;  // a consumer and the one before it
+using WarpgroupBarriers = NamedBarriers<kWarpgroupIds, 1>;
+using HandoffFullBarriers = NamedBarriers<kHandoffFullIds, 2>;
+using HandoffEmptyBarriers = NamedBarriers<kHandoffEmptyIds, 2>;
 
 // One lane arrives for its warp.
 FA_DEVICE void arrive_once(uint64_t& barrier) {
@@ -32,23 +55,23 @@ FA_DEVICE void arrive_once(uint64_t& barrier) {
 }
 
 template <int Stages>
-struct Gates {
-  uint64_t full[Stages], empty[Stages];
+struct Pipeline {
+  uint64_t full_barriers[Stages], empty_barriers[Stages];
 
-  FA_DEVICE void initialise(int reader_warps, int writer_warps = 1) {
+  FA_DEVICE void initialise(int consumer_warps, int producer_warps = 1) {
     FA_UNROLL for (int stage = 0; stage < Stages; ++stage) {
-      cute::initialize_barrier(full[stage], writer_warps);
-      cute::initialize_barrier(empty[stage], reader_warps);
+      cute::initialize_barrier(full_barriers[stage], producer_warps);
+      cute::initialize_barrier(empty_barriers[stage], consumer_warps);
     }
   }
 };
 
-// A warp's place in a ring. It counts two laps, as a barrier's phase alternates.
+// A warp's place in a pipeline. It counts two laps, since an mbarrier's phase alternates.
 template <int Stages>
-class Cursor {
+class PipelineState {
  public:
-  FA_DEVICE Cursor(Gates<Stages>& gates, unsigned passed)
-      : gates_(gates), count_(passed % (2 * Stages)) {}
+  FA_DEVICE PipelineState(Pipeline<Stages>& pipeline, unsigned passed)
+      : pipeline_(pipeline), count_(passed % (2 * Stages)) {}
 
   FA_DEVICE int stage() const { return kPowerOfTwo ? count_ % Stages : count_ - lap() * Stages; }
 
@@ -64,40 +87,44 @@ class Cursor {
     return stage();
   }
 
-  Gates<Stages>& gates_;
+  Pipeline<Stages>& pipeline_;
   unsigned count_;
 };
 
 template <int Stages>
-struct Reader : Cursor<Stages> {
-  FA_DEVICE explicit Reader(Gates<Stages>& gates, int passed = 0) : Cursor<Stages>(gates, passed) {}
+struct Consumer : PipelineState<Stages> {
+  FA_DEVICE explicit Consumer(Pipeline<Stages>& pipeline, int passed = 0)
+      : PipelineState<Stages>(pipeline, passed) {}
 
   // Waits until the current stage is full, and returns it.
-  FA_DEVICE int wait() const { return this->wait_on(this->gates_.full, this->lap()); }
+  FA_DEVICE int wait() const { return this->wait_on(this->pipeline_.full_barriers, this->lap()); }
 
   FA_DEVICE void release() {
-    arrive_once(this->gates_.empty[this->stage()]);
+    arrive_once(this->pipeline_.empty_barriers[this->stage()]);
     this->advance();
   }
 };
 
 template <int Stages>
-struct Writer : Cursor<Stages> {
-  FA_DEVICE explicit Writer(Gates<Stages>& gates, int passed = 0) : Cursor<Stages>(gates, passed) {}
+struct Producer : PipelineState<Stages> {
+  FA_DEVICE explicit Producer(Pipeline<Stages>& pipeline, int passed = 0)
+      : PipelineState<Stages>(pipeline, passed) {}
 
   // Waits until the current stage is empty, and returns it.
-  FA_DEVICE int wait() const { return this->wait_on(this->gates_.empty, this->lap() ^ 1); }
+  FA_DEVICE int wait() const {
+    return this->wait_on(this->pipeline_.empty_barriers, this->lap() ^ 1);
+  }
 
   // Marks the stage full, after the warp has written it.
-  FA_DEVICE void publish() {
+  FA_DEVICE void commit() {
     __syncwarp();
-    arrive_once(this->gates_.full[this->stage()]);
+    arrive_once(this->pipeline_.full_barriers[this->stage()]);
     this->advance();
   }
 
   // The stage will be full when copies of so many bytes have reported to the returned barrier.
   FA_DEVICE uint64_t& expect(int bytes) {
-    uint64_t& barrier = this->gates_.full[this->stage()];
+    uint64_t& barrier = this->pipeline_.full_barriers[this->stage()];
     if (lane() == 0) cute::set_barrier_transaction_bytes(barrier, bytes);
     __syncwarp();
     this->advance();

@@ -12,7 +12,7 @@ FA_DEVICE void exponentiate(Accumulator<N>& scores, float scale, const RowMask& 
                             const Lse& lse) {
   mask.apply(scores, first);
   scores.each([&](float& x, int r, int c) { x = fast_exp2(fmaf(x, scale, -lse(r, c))); });
-  pin(scores);
+  fence_registers(scores);
 }
 
 // From products to weights, without a softcap. This can run while dO V^T is still in flight.
@@ -69,7 +69,7 @@ FA_DEVICE void load_into_rows(Accumulator<N>& to, const float* values) {
                  : "=f"(to.x[i]), "=f"(to.x[i + 1])
                  : "r"(own + i / 4 * 32));
   }
-  pin(to);
+  fence_registers(to);
 }
 
 }  // namespace fa::hopper

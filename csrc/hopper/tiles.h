@@ -6,7 +6,7 @@ namespace fa::hopper {
 
 // How the forward orders its two products and the softmax.
 enum class Order {
-  kOverlapped,  // the softmax runs during P V of the block before
+  kOverlapped,  // the softmax runs during P V of the tile before
   kPaired,      // both products start together, and the other warpgroups cover the softmax
   kSequential,  // one after another, so P and the scores can share registers
 };
@@ -16,8 +16,8 @@ struct ForwardTile {
   int stages;    // of K, and of V
   int q_stages;  // two let the next job's Q load early
   Order order;
-  bool stages_output;  // through shared memory, for TMA to write
-  bool turns = true;   // warpgroups start their products in a fixed order
+  bool stages_output;     // through shared memory, for TMA to write
+  bool ping_pong = true;  // consumers issue their products in a fixed order
 };
 
 // These sizes have a second, tall tile. Its third warpgroup hides more of the softmax and of the
@@ -67,7 +67,7 @@ constexpr ForwardTile fp8_forward_tile(int dim) {
             .q_stages = 2,
             .order = Order::kSequential,
             .stages_output = false,
-            .turns = false};
+            .ping_pong = false};
   }
   return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 1};
 }

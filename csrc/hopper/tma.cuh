@@ -50,7 +50,7 @@ FA_DEVICE void copy_boxes(AnyTile& tile, int tile_row, uint64_t& barrier, Mapped
 
 // Writes the ring's next tile to the rows of a span from `first`, and frees it.
 template <class T, class AnyTile, int Stages>
-FA_DEVICE void store(Reader<Stages>& ring, AnyTile (&tiles)[Stages], Mapped to, const Span& span,
+FA_DEVICE void store(Consumer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped to, const Span& span,
                      int head, int first) {
   const Place at(to.tensor, span, first);
   const AnyTile& tile = tiles[ring.wait()];
@@ -67,7 +67,7 @@ FA_DEVICE void store(Reader<Stages>& ring, AnyTile (&tiles)[Stages], Mapped to, 
 
 // Fills the ring's next tile with the rows of a span from `first`.
 template <class T, class AnyTile, int Stages>
-FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from, const Span& span,
+FA_DEVICE void load(Producer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from, const Span& span,
                     int head, int first) {
   AnyTile& tile = tiles[ring.wait()];
   uint64_t& barrier = ring.expect(sizeof(AnyTile));
@@ -76,7 +76,7 @@ FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from,
 
 // The same, with one float for each row beside it.
 template <class T, class AnyTile, int Stages>
-FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from, const Span& span,
+FA_DEVICE void load(Producer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from, const Span& span,
                     int head, int first, float (&floats)[Stages][AnyTile::kRows],
                     const float* floats_from) {
   const int stage = ring.wait();
@@ -89,7 +89,7 @@ FA_DEVICE void load(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from,
 
 // The same from a paged cache. `box` divides the page, the tile and `first`; a lane copies a box.
 template <class T, class AnyTile, int Stages>
-FA_DEVICE void load_pages(Writer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from,
+FA_DEVICE void load_pages(Producer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from,
                           const Cache& cache, int box, const Span& keys, int head, int first) {
   AnyTile& tile = tiles[ring.wait()];
   uint64_t& barrier = ring.expect(sizeof(AnyTile));

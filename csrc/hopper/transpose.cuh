@@ -7,6 +7,8 @@
 
 namespace fa::hopper {
 
+inline constexpr int kTransposingWarps = 2;
+
 // A warp transposes half of the dims of (keys, Dim) bytes. Within each 16, keys come out in the
 // order in which a thread holds their weights (0 1 8 9, 2 3 10 11, ...), so the weights need no
 // shuffle.
@@ -17,8 +19,8 @@ FA_DEVICE void transpose_bytes(From& from, To& to, int half) {
   // odd one first, which spreads the eight rows of each store over all banks.
   const unsigned first = lane() < 16 ? 0x6420 : 0x7531, second = first ^ 0x1111;
   const int own_dim = lane() % 8 * 2 + (lane() / 4 + lane() / 8) % 2;
-  constexpr int kInFlight = Dim == 128 ? 4 : 2;  // as the loading warps' registers allow
-  // The loading warps have few registers, so the swizzle is applied to two whole addresses.
+  constexpr int kInFlight = Dim == 128 ? 4 : 2;  // as the producer's registers allow
+  // The producer has few registers, so the swizzle is applied to two whole addresses.
   const auto address = [](auto& unit) { return cute::cast_smem_ptr_to_uint(&unit); };
   const uint32_t source = address(from.at(0, half * Dim / 2, lane(), 0));
   const uint32_t target = address(to.at(half * Dim / 2, 0, own_dim, lane() / 16 * 16));

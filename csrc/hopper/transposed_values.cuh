@@ -21,12 +21,12 @@ FA_DEVICE Span transposed_span(const Problem& p, const Sequence& s) {
 
 template <class V>
 struct TransposeValues : V {
-  static constexpr int kThreads = 64, kQueries = 0, kKeys = kTransposedKeys;
+  static constexpr int kThreads = 32 * kTransposingWarps, kQueries = 0, kKeys = kTransposedKeys;
 
   struct Storage {
     TileOf<e4m3, kKeys, V::kValueDim> from[1];
     TileOf<e4m3, V::kValueDim, kKeys> to[1];
-    Gates<1> from_gates, to_gates;
+    Pipeline<1> from_pipeline, to_pipeline;
   };
 };
 
@@ -37,22 +37,22 @@ __global__ __launch_bounds__(C::kThreads) void transpose_ahead(
   auto& shared = shared_storage<typename C::Storage>();
   const Problem& p = params.problem;
   if (threadIdx.x == 0) {
-    shared.from_gates.initialise(2);
-    shared.to_gates.initialise(1, 2);
+    shared.from_pipeline.initialise(kTransposingWarps);
+    shared.to_pipeline.initialise(1, kTransposingWarps);
   }
   __syncthreads();
-  chain_kernels();
+  pdl_wait_and_launch();
   const Work work = find_work<C::kKeys>(params.schedule, p.keys, p.batch, blockIdx.x);
   if (!work.exists) return;
   const Sequence s = find_sequence(p, work.sequence);
   if (work.first >= s.k.length) return;
 
-  Writer loading(shared.from_gates), transposing(shared.to_gates);
-  Reader loaded(shared.from_gates), transposed(shared.to_gates);
+  Producer loading(shared.from_pipeline), transposing(shared.to_pipeline);
+  Consumer loaded(shared.from_pipeline), transposed(shared.to_pipeline);
   if (warp() == 0) load<e4m3>(loading, shared.from, {maps.v, p.v}, s.k, work.head, work.first);
   transpose_bytes<kDim>(shared.from[loaded.wait()], shared.to[0], warp());
-  publish_to_async_units();
-  transposing.publish();
+  fence_async_proxy();
+  transposing.commit();
   if (warp() == 0) {
     store<e4m3>(transposed, shared.to, {maps.out, params.transposed_v}, transposed_span<kDim>(p, s),
                 work.head, work.first / C::kKeys * kDim);

@@ -93,17 +93,17 @@ FA_DEVICE void store_operand(AnyTile& tile, int row, const Operand<Steps>& from)
     auto& to = shared_unit((start ^ k % 4 * 32) + k / 4 * AnyTile::kRows * 128);
     cute::SM90_U32x4_STSM_N::copy(x[0], x[1], x[2], x[3], to);
   }
-  publish_to_async_units();
+  fence_async_proxy();
 }
 
 // Keeps the compiler from moving a use of these registers across a wgmma fence or wait.
 template <int Columns>
-FA_DEVICE void pin(Accumulator<Columns>& sum) {
+FA_DEVICE void fence_registers(Accumulator<Columns>& sum) {
   FA_UNROLL for (int i = 0; i < Columns / 2; ++i) cute::warpgroup_fence_operand(sum.x[i]);
 }
 
 template <int Steps>
-FA_DEVICE void pin(Operand<Steps>& a) {
+FA_DEVICE void fence_registers(Operand<Steps>& a) {
   FA_UNROLL for (int i = 0; i < 4 * Steps; ++i) cute::warpgroup_fence_operand(a.x[i / 4][i % 4]);
 }
 
@@ -123,8 +123,8 @@ FA_DEVICE void issue(Accumulator<N>& sum, const Operand<Steps>& a, B b, int k, g
 
 template <class T, int Depth, bool Add, int N, class A, class B>
 FA_DEVICE void start_group(Accumulator<N>& sum, A& a, B b) {
-  if constexpr (Add) pin(sum);
-  if constexpr (requires { a.x; }) pin(a);
+  if constexpr (Add) fence_registers(sum);
+  if constexpr (requires { a.x; }) fence_registers(a);
   cute::warpgroup_arrive();
   FA_UNROLL for (int k = 0; k < Depth * int(sizeof(T)) / 32; ++k) {
     const auto keep = Add || k > 0 ? gmma::ScaleOut::One : gmma::ScaleOut::Zero;
@@ -149,7 +149,7 @@ FA_DEVICE void start_adding(Accumulator<N>& sum, A&& a, B b) {
 template <int Later, class... Results>
 FA_DEVICE void finish(Results&... results) {
   cute::warpgroup_wait<Later>();
-  (pin(results), ...);
+  (fence_registers(results), ...);
 }
 
 }  // namespace fa::hopper

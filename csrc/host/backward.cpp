@@ -97,14 +97,14 @@ void BackwardPass::launch_conversion(const Launcher& launcher, const Sum& from, 
 void BackwardPass::launch_tiles(const Launcher& launcher, const Entry& kernel,
                                 bool over_queries) const {
   const Problem& p = problem_;
-  const int pack = hopper_ ? hopper_pack() : p.group.value;
+  const int fold = hopper_ ? hopper_fold() : p.group.value;
   BackwardParams params = params_;
-  params.schedule = over_queries ? schedule(p.queries, {kernel.queries, p.heads / pack, pack, true})
+  params.schedule = over_queries ? schedule(p.queries, {kernel.queries, p.heads / fold, fold, true})
                                  : schedule(p.keys, {kernel.keys, p.heads / params.members});
   if (!hopper_) return launcher.launch(kernel, params.schedule.count, {&params});
   if (uneven()) params.schedule.counter = params.scratch.counters + over_queries;
   const Boxes boxes =
-      over_queries ? Boxes{64 / pack, pack, kernel.keys} : Boxes{kernel.queries, 1, kernel.keys};
+      over_queries ? Boxes{64 / fold, fold, kernel.keys} : Boxes{kernel.queries, 1, kernel.keys};
   const TensorMaps maps = make_tensor_maps(p, 2, boxes, params.dout);
   launcher.launch(kernel, persistent_blocks(params.schedule), {&params, &maps});
 }

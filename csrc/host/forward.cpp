@@ -65,8 +65,8 @@ void ForwardPass::plan_append(const fa_append& append) {
                     .positions = append.rotary_positions};
   append_.queries = schedule(p.queries, {.rows = 1, .heads = 1});
   const int64_t head = p.head_dim * bytes, row = p.heads * head, entry = p.queries.rows * row;
-  p.q = append_.turned_q = {arena_.take<char>(p.queries.offsets ? entry : p.batch * entry), entry,
-                            row, head};
+  p.q = append_.rotated_q = {arena_.take<char>(p.queries.offsets ? entry : p.batch * entry), entry,
+                             row, head};
 }
 
 // The decode kernel reads K and V once for each 16 rows, so it serves only a few.
@@ -103,7 +103,7 @@ void ForwardPass::plan_decode() {
 bool ForwardPass::tall_tiles_pay() const {
   const Problem& p = problem_;
   const int64_t rows = int64_t{p.queries.offsets ? 1 : p.batch} * p.queries.rows * p.heads;
-  const bool narrow_edges = hopper_pack() >= 4 || (needs_.dim_class == 96 && longest_q_ >= 4096);
+  const bool narrow_edges = hopper_fold() >= 4 || (needs_.dim_class == 96 && longest_q_ >= 4096);
   return narrow_edges && rows >= 1024 * device_.multiprocessors;
 }
 
@@ -111,17 +111,17 @@ void ForwardPass::plan_tiles() {
   const Problem& p = problem_;
   needs_.tall = hopper_ && tall_tiles_pay();
   main_ = &find_kernel(hopper_ ? Role::kHopperForward : Role::kPortableForward, needs_);
-  const int pack = hopper_ ? hopper_pack() : p.group.value, heads = p.heads / pack;
+  const int fold = hopper_ ? hopper_fold() : p.group.value, heads = p.heads / fold;
 
   // Split only what leaves SMs idle: few queries against many keys.
-  const int64_t tiles = int64_t{p.batch} * heads * ceil_div(longest_q_ * pack, main_->queries);
+  const int64_t tiles = int64_t{p.batch} * heads * ceil_div(longest_q_ * fold, main_->queries);
   const int64_t automatic =
       std::min<int64_t>(device_.multiprocessors / tiles, longest_k_ / (4 * main_->keys));
   const int splits = allowed_splits(longest_k_ / 4 >= longest_q_ ? automatic : 1);
   reserve_partials(splits);
 
   Schedule& order = params_.schedule;
-  order = schedule(p.queries, {main_->queries, checked_count(int64_t{heads} * splits), pack, true});
+  order = schedule(p.queries, {main_->queries, checked_count(int64_t{heads} * splits), fold, true});
   blocks_ = hopper_ ? persistent_blocks(order) : order.count;
   counts_ = blocks_ < order.count && uneven();
   if (counts_) order.counter = arena_.take<int>(1);
@@ -171,7 +171,7 @@ void ForwardPass::launch() const {
   if (hopper_) {
     const int keys = call_.page_table ? params_.key_alignment : main_->keys;
     maps = make_tensor_maps(problem_, element_bytes(element),
-                            {64 / hopper_pack(), hopper_pack(), keys}, problem_.out);
+                            {64 / hopper_fold(), hopper_fold(), keys}, problem_.out);
   }
   if (call_.append) {
     launcher.launch(support_kernel(Role::kAppend, element),

@@ -108,18 +108,18 @@ bool Pass::uneven() const {
          p.queries.offsets || p.keys.offsets || p.queries.used || p.keys.used;
 }
 
-int Pass::hopper_pack() const { return std::gcd(problem_.group.value, 64); }
+int Pass::hopper_fold() const { return std::gcd(problem_.group.value, 64); }
 
-int64_t Pass::slots(const Axis& axis, int tile_rows, int pack) const {
-  if (axis.offsets) return first_slot(axis.rows * pack, problem_.batch + 1, tile_rows);
-  return int64_t{problem_.batch} * ceil_div(axis.rows * pack, tile_rows);
+int64_t Pass::slots(const Axis& axis, int tile_rows, int fold) const {
+  if (axis.offsets) return first_slot(axis.rows * fold, problem_.batch + 1, tile_rows);
+  return int64_t{problem_.batch} * ceil_div(axis.rows * fold, tile_rows);
 }
 
 Schedule Pass::schedule(const Axis& axis, const Tiling& tiling) const {
   return {
-      .count = checked_count(slots(axis, tiling.rows, tiling.pack) * tiling.heads),
+      .count = checked_count(slots(axis, tiling.rows, tiling.fold) * tiling.heads),
       .heads = Divisor(tiling.heads),
-      .pack = Divisor(tiling.pack),
+      .fold = Divisor(tiling.fold),
       // Enough short tiles to fill the gaps that the long ones leave, and few enough for L2.
       .tail_tiles = uneven() ? 3 * device_.multiprocessors : 0,
       .reverse = tiling.reverse,

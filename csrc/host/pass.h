@@ -30,7 +30,7 @@ class Arena {
 struct Tiling {
   int rows;      // of a tile
   int heads;     // units of work on the same rows
-  int pack = 1;  // query heads folded into the rows
+  int fold = 1;  // query heads folded into the rows
   bool reverse = false;
 };
 
@@ -46,9 +46,9 @@ class Pass {
   // Whether tiles differ in how much work they are.
   bool uneven() const;
   // The query heads that the Hopper kernels fold into a tile.
-  int hopper_pack() const;
+  int hopper_fold() const;
   // Tile slots on an axis, for all sequences and one head.
-  int64_t slots(const Axis& axis, int tile_rows, int pack = 1) const;
+  int64_t slots(const Axis& axis, int tile_rows, int fold = 1) const;
   Schedule schedule(const Axis& axis, const Tiling& tiling) const;
   // All heads of a tile together, as they usually lie in memory.
   Schedule memory_order(const Axis& axis, int tile_rows, int heads) const;

@@ -90,11 +90,11 @@ typedef struct {
   fa_tensor k, v;
   int64_t rows;              /* extent of their row axis */
   const int32_t* cu_seqlens; /* (batch + 1), if they are packed */
-  /* Contiguous (rotary_rows, rotary_dim / 2) tables, which turn the new keys and a copy of q. */
+  /* Contiguous (rotary_rows, rotary_dim / 2) RoPE tables, for the new keys and a copy of q. */
   const void *rotary_cos, *rotary_sin;
   int64_t rotary_element; /* FA_FP16 or FA_BF16 */
   int64_t rotary_rows, rotary_dim, rotary_interleaved;
-  int64_t rotary_moves_queries;    /* 0: every query turns by its sequence's first position */
+  int64_t rotary_moves_queries;    /* 0: every query is rotated by its sequence's first position */
   const int32_t* rotary_positions; /* (batch) first positions; by default seqused_k */
 } fa_append;
 

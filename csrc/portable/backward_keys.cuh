@@ -13,14 +13,14 @@
 namespace fa::portable {
 
 // One warp's share of a Rows x Columns result.
-template <int Rows, int Columns, int Warps, int WarpsDown>
+template <int Rows, int Columns, int Warps, int Down>
 struct WarpShare {
-  static constexpr int kBands = Rows / WarpsDown / 16, kColumns = Columns / (Warps / WarpsDown);
-  static_assert(kBands > 0 && kColumns % 16 == 0, "A warp's share is made of 16 x 16 pieces.");
-  using Sum = Accumulator<kColumns>[kBands];
+  static constexpr int kFragments = Rows / Down / 16, kColumns = Columns / (Warps / Down);
+  static_assert(kFragments > 0 && kColumns % 16 == 0, "A warp's share is made of 16 x 16 pieces.");
+  using Sum = Accumulator<kColumns>[kFragments];
 
-  static FA_DEVICE int row() { return warp() % WarpsDown * kBands * 16; }
-  static FA_DEVICE int column() { return warp() / WarpsDown * kColumns; }
+  static FA_DEVICE int row() { return warp() % Down * kFragments * 16; }
+  static FA_DEVICE int column() { return warp() / Down * kColumns; }
 };
 
 template <class V, bool Small>
@@ -28,9 +28,9 @@ struct BackwardKeys : V {
   static constexpr BackwardTile kTile = backward_tile(V::kHeadDim, Small);
   static constexpr int kQueries = kTile.queries, kKeys = kTile.keys, kThreads = 32 * kTile.warps;
   static constexpr int kStages = backward_stages(V::kHeadDim, Small);
-  using ScoreShare = WarpShare<kQueries, kKeys, kTile.warps, kTile.score_warps_down>;
-  using KeyShare = WarpShare<kKeys, V::kHeadDim, kTile.warps, kTile.key_warps_down>;
-  using DqShare = WarpShare<kQueries, V::kHeadDim, kTile.warps, kTile.dq_warps_down>;
+  using ScoreShare = WarpShare<kQueries, kKeys, kTile.warps, kTile.down.scores>;
+  using KeyShare = WarpShare<kKeys, V::kHeadDim, kTile.warps, kTile.down.dkv>;
+  using DqShare = WarpShare<kQueries, V::kHeadDim, kTile.warps, kTile.down.dq>;
 
   struct Storage {
     Tile<kKeys, 2 * V::kHeadDim> k, v;
@@ -40,10 +40,11 @@ struct BackwardKeys : V {
 };
 
 template <class T, class AnyTile, int Columns>
-FA_DEVICE void store_band(AnyTile& tile, int row, int column, const Accumulator<Columns>& from) {
+FA_DEVICE void store_fragment(AnyTile& tile, int row, int column,
+                              const Accumulator<Columns>& from) {
   FA_UNROLL for (int i = 0; i < Columns / 4; ++i) {
     tile.template at<uint32_t>(row + i % 2 * 8, 2 * column + i / 2 * 16, lane() / 4,
-                               lane() % 4 * 4) = pack<T>(from.x[2 * i], from.x[2 * i + 1]);
+                               lane() % 4 * 4) = to_pair<T>(from.x[2 * i], from.x[2 * i + 1]);
   }
 }
 
@@ -56,9 +57,9 @@ FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage&
   using Share = typename C::ScoreShare;
   const Problem& p = params.problem;
   const int row = Share::row(), column = Share::column(), key = first_key + column;
-  QueryRow own[Share::kBands][2];
-  RowStats stats[Share::kBands];
-  FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
+  QueryRow own[Share::kFragments][2];
+  RowStats stats[Share::kFragments];
+  FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       own[m][r] = {first_query + row + 16 * m + fragment_row(r), head};
     }
@@ -67,14 +68,14 @@ FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage&
   typename Share::Sum scores = {}, grads = {};
   multiply_add<T, C::kHeadDim>(scores, rows(shared.q[stage], row), rows(shared.k, column));
   multiply_add<T, C::kHeadDim>(grads, rows(shared.dout[stage], row), rows(shared.v, column));
-  FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
+  FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
     ScoreModifier modifier;
     if constexpr (C::kModified) modifier = ScoreModifier(p, s, own[m]);
     score_gradient<C::kModified>(p, scores[m], grads[m], stats[m], modifier, key, [&] {
       if (at_edge) query_mask(Band(p, s), own[m]).hide(scores[m], key);
     });
-    store_band<T>(shared.p, row + 16 * m, column, scores[m]);
-    store_band<T>(shared.ds, row + 16 * m, column, grads[m]);
+    store_fragment<T>(shared.p, row + 16 * m, column, scores[m]);
+    store_fragment<T>(shared.ds, row + 16 * m, column, grads[m]);
   }
 }
 
@@ -85,7 +86,7 @@ FA_DEVICE void add_dq(const BackwardParams& params, typename C::Storage& shared,
   typename Share::Sum dq = {};
   multiply_add<typename C::Element, C::kKeys>(dq, rows(shared.ds, Share::row()),
                                               columns(shared.k, Share::column()));
-  FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
+  FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
     const int position = first_query + Share::row() + 16 * m;
     if (position >= s.q.length) break;
     add_pieces(dq_pieces(params, s, head, position), Share::column(), dq[m]);
@@ -106,19 +107,19 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
   const Sequence s = find_sequence(p, work.sequence);
   if (work.first >= s.k.length) return;
   const Range keys{work.first, work.first + C::kKeys}, inside = Band(p, s).queries_of_all(keys);
-  const Blocks blocks = Blocks::covering<kQueries>(Band(p, s).queries_of(keys));
+  const TileRange tiles = TileRange::covering<kQueries>(Band(p, s).queries_of(keys));
 
   // From the last queries to the first, so that causal blocks in flight read the same rows.
   const int first_head = work.head * params.members, kv_head = p.group.divide(first_head);
-  QueryRow next{blocks.begin + (blocks.count - 1) * kQueries, first_head};
+  QueryRow next{tiles.begin + (tiles.count - 1) * kQueries, first_head};
   const auto fetch_next = [&](int stage) {
-    if (next.position < blocks.begin) return;
+    if (next.position < tiles.begin) return;
     load_rows<kThreads>(shared.q[stage], p.q, s.q, next.head, next.position, p.head_dim);
     load_rows<kThreads>(shared.dout[stage], params.dout, s.q, next.head, next.position,
                         p.value_dim);
     cp_async_fence();
   };
-  if (blocks.count > 0) {
+  if (tiles.count > 0) {
     load_rows<kThreads>(shared.k, p.k, s.k, kv_head, work.first, p.head_dim);
     load_rows<kThreads>(shared.v, p.v, s.k, kv_head, work.first, p.value_dim);
   }
@@ -126,7 +127,7 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
 
   typename Share::Sum dk = {}, dv = {};
   const int row = Share::row(), column = Share::column();
-  for (int stage = 0; next.position >= blocks.begin; stage ^= C::kStages - 1) {
+  for (int stage = 0; next.position >= tiles.begin; stage ^= C::kStages - 1) {
     const QueryRow now = next;
     if (++next.head == first_head + params.members) next = {now.position - kQueries, first_head};
     cp_async_wait<0>();
@@ -144,7 +145,7 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
     if (params.scratch.dq.data) add_dq<C>(params, shared, s, now.head, now.position);
   }
 
-  FA_UNROLL for (int m = 0; m < Share::kBands; ++m) {
+  FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
     const int first = work.first + row + 16 * m;
     write_key_rows<T, KeyGradient::kDk>(params, s, first_head, first, column, dk[m]);
     write_key_rows<T, KeyGradient::kDv>(params, s, first_head, first, column, dv[m]);

@@ -36,18 +36,19 @@ __global__ __launch_bounds__(C::kThreads) void backward_queries(
   if (work.first >= s.q.length * p.group.value) return;
   const FoldedQueries queries{p.group, work.head, work.first};
   const Band band(p, s);
-  const Blocks blocks = Blocks::covering<kKeys>(band.keys_of(queries.positions(0, C::kQueries)));
-  const int end = blocks.begin + blocks.count * kKeys;
+  const TileRange tiles =
+      TileRange::covering<kKeys>(band.keys_of(queries.positions(0, C::kQueries)));
+  const int end = tiles.begin + tiles.count * kKeys;
 
   const auto fetch = [&](auto& tile, const Tensor& from, int key, int width) {
     if (key < end) load_rows<kThreads>(tile, from, s.k, work.head, key, width);
     cp_async_fence();
   };
-  if (blocks.count > 0) {
+  if (tiles.count > 0) {
     queries.load<kThreads>(shared.q, p.q, s.q, p.head_dim);
     queries.load<kThreads>(shared.dout, params.dout, s.q, p.value_dim);
   }
-  fetch(shared.v, p.v, blocks.begin, p.value_dim);
+  fetch(shared.v, p.v, tiles.begin, p.value_dim);
 
   const int row = 16 * warp();
   QueryRow own[2];
@@ -56,7 +57,7 @@ __global__ __launch_bounds__(C::kThreads) void backward_queries(
   const RowMask mask = query_mask(band, own);
   const ScoreModifier modifier(p, s, own);
   Accumulator<kDim> dq[1] = {};
-  for (int key = blocks.begin; key < end; key += kKeys) {
+  for (int key = tiles.begin; key < end; key += kKeys) {
     Accumulator<kKeys> scores[1] = {}, grads[1] = {};
     cp_async_wait<0>();
     __syncthreads();

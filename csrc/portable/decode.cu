@@ -5,8 +5,8 @@
 #include "portable/load.cuh"
 #include "portable/mma.cuh"
 #include "portable/tiles.h"
+#include "shared/epilogue.cuh"
 #include "shared/instances.cuh"
-#include "shared/output.cuh"
 
 namespace fa::portable {
 
@@ -112,9 +112,9 @@ FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part 
   auto& stages = shared.warps[warp()].stages;
   const Problem& p = params.problem;
   const Band band(p, s);
-  const Blocks blocks =
-      Blocks::covering<16>(band.keys_of(queries.positions(0, 16))).part<16>(part.index, part.count);
-  const int begin = blocks.begin + 16 * warp(), end = blocks.begin + 16 * blocks.count;
+  const TileRange tiles = TileRange::covering<16>(band.keys_of(queries.positions(0, 16)))
+                              .part<16>(part.index, part.count);
+  const int begin = tiles.begin + 16 * warp(), end = tiles.begin + 16 * tiles.count;
 
   const auto fetch = [&](int stage, int key) {
     if (key < end) {
@@ -170,7 +170,7 @@ __global__ __launch_bounds__(C::kThreads) void decode(
   const Problem& p = params.problem;
   const Divisor& units = params.schedule.heads;
   const int slot = units.divide(blockIdx.x), unit = blockIdx.x - slot * units.value;
-  chain_kernels();
+  pdl_wait_and_launch();
   const Share share = find_share<2 * C::kKeys>(params, slot);
   if (share.part.count == 0) return;
   const Sequence s = find_sequence(p, share.sequence);

@@ -3,8 +3,8 @@
 #include "portable/load.cuh"
 #include "portable/mma.cuh"
 #include "portable/tiles.h"
+#include "shared/epilogue.cuh"
 #include "shared/instances.cuh"
-#include "shared/output.cuh"
 #include "shared/schedule.cuh"
 
 namespace fa::portable {
@@ -13,7 +13,7 @@ template <class V, bool Small>
 struct Forward : V {
   static constexpr ForwardTile kTile = forward_tile(V::kHeadDim, V::kModified, Small);
   static constexpr int kQueries = kTile.queries, kKeys = kTile.keys, kThreads = 32 * kTile.warps;
-  static constexpr int kBands = kQueries / kTile.warps / 16;
+  static constexpr int kFragments = kQueries / kTile.warps / 16;
 
   struct Storage {
     Tile<kQueries, 2 * V::kHeadDim> q;
@@ -25,7 +25,7 @@ template <class C>
 __global__ __launch_bounds__(C::kThreads) void forward(
     const __grid_constant__ ForwardParams params) {
   using T = typename C::Element;
-  constexpr int kDim = C::kHeadDim, kKeys = C::kKeys, kBands = C::kBands;
+  constexpr int kDim = C::kHeadDim, kKeys = C::kKeys, kFragments = C::kFragments;
   auto& shared = shared_storage<typename C::Storage>();
   const Problem& p = params.problem;
 
@@ -36,52 +36,53 @@ __global__ __launch_bounds__(C::kThreads) void forward(
   const Part part{work.head % params.partials.splits, params.partials.splits};
   const FoldedQueries queries{p.group, work.head / part.count, work.first};
   const Band band(p, s);
-  const Blocks blocks = Blocks::covering<kKeys>(band.keys_of(queries.positions(0, C::kQueries)))
-                            .template part<kKeys>(part.index, part.count);
-  const int end = blocks.begin + blocks.count * kKeys;
+  const TileRange tiles =
+      TileRange::covering<kKeys>(band.keys_of(queries.positions(0, C::kQueries)))
+          .template part<kKeys>(part.index, part.count);
+  const int end = tiles.begin + tiles.count * kKeys;
 
   const auto fetch = [&](auto& tile, const Tensor& from, int key, int width) {
     load_keys<C::kThreads>(tile, p.cache, from, s.k, queries.kv_head, key, width);
     cp_async_fence();
   };
-  if (blocks.count > 0) {
+  if (tiles.count > 0) {
     queries.load<C::kThreads>(shared.q, p.q, s.q, p.head_dim);
-    fetch(shared.k, p.k, blocks.begin, p.head_dim);
+    fetch(shared.k, p.k, tiles.begin, p.head_dim);
   }
 
-  const int first_row = warp() * kBands * 16;
-  const Range inside = band.keys_of_all(queries.positions(first_row, first_row + kBands * 16));
-  Accumulator<kDim> out[kBands] = {};
-  Softmax softmax[kBands];
-  ScoreModifier modifier[kBands];
-  FA_UNROLL for (int m = 0; m < kBands; ++m) {
+  const int first_row = warp() * kFragments * 16;
+  const Range inside = band.keys_of_all(queries.positions(first_row, first_row + kFragments * 16));
+  Accumulator<kDim> out[kFragments] = {};
+  Softmax softmax[kFragments];
+  ScoreModifier modifier[kFragments];
+  FA_UNROLL for (int m = 0; m < kFragments; ++m) {
     QueryRow own[2];
     queries.own_rows(own, first_row + 16 * m);
     if constexpr (C::kModified) modifier[m] = ScoreModifier(p, s, own);
   }
 
-  for (int key = blocks.begin; key < end; key += kKeys) {
+  for (int key = tiles.begin; key < end; key += kKeys) {
     cp_async_wait<0>();
     __syncthreads();
     fetch(shared.v, p.v, key, p.value_dim);
-    Accumulator<kKeys> scores[kBands] = {};
+    Accumulator<kKeys> scores[kFragments] = {};
     multiply_add<T, kDim>(scores, rows(shared.q, first_row), rows(shared.k));
 
     cp_async_wait<0>();
     __syncthreads();
     if (key + kKeys < end) fetch(shared.k, p.k, key + kKeys, p.head_dim);
     if constexpr (C::kModified) {
-      FA_UNROLL for (int m = 0; m < kBands; ++m) modifier[m].apply(p, scores[m], key);
+      FA_UNROLL for (int m = 0; m < kFragments; ++m) modifier[m].apply(p, scores[m], key);
     }
     if (!inside.holds(key, kKeys)) {
-      FA_UNROLL for (int m = 0; m < kBands; ++m) {
+      FA_UNROLL for (int m = 0; m < kFragments; ++m) {
         QueryRow own[2];
         queries.own_rows(own, opaque(first_row) + 16 * m);
         query_mask(band, own).hide(scores[m], key);
       }
     }
-    OperandOf<T, kKeys> weights[kBands];
-    FA_UNROLL for (int m = 0; m < kBands; ++m) {
+    OperandOf<T, kKeys> weights[kFragments];
+    FA_UNROLL for (int m = 0; m < kFragments; ++m) {
       softmax[m].update(scores[m], C::kModified ? 1 : p.scale * kLog2e).apply(out[m]);
       if constexpr (C::kModified) modifier[m].drop(p, scores[m], key);
       weights[m] = to_operand<T>(scores[m]);
@@ -89,7 +90,7 @@ __global__ __launch_bounds__(C::kThreads) void forward(
     multiply_add<T, kKeys>(out, registers(weights), columns(shared.v));
   }
 
-  FA_UNROLL for (int m = 0; m < kBands; ++m) {
+  FA_UNROLL for (int m = 0; m < kFragments; ++m) {
     QueryRow own[2];
     queries.own_rows(own, first_row + 16 * m);
     write_output<T>(params, s, part, own, out[m], softmax[m], p.modifiers.dropout_gain);

@@ -58,7 +58,7 @@ FA_DEVICE void load_keys(AnyTile& tile, const Cache& cache, const Tensor& from, 
   });
 }
 
-// Query rows in which the heads of one KV head alternate, so that they share each load of K and V.
+// Query rows in which the heads of a GQA group alternate, so that they share each load of K and V.
 struct FoldedQueries {
   const Divisor& group;
   int kv_head, first;
@@ -73,9 +73,9 @@ struct FoldedQueries {
     return {(*this)[begin].position, (*this)[end - 1].position + 1};
   }
 
-  // A thread's two rows in the band of 16 that starts at `band`.
-  FA_DEVICE void own_rows(QueryRow (&rows)[2], int band) const {
-    FA_UNROLL for (int r = 0; r < 2; ++r) rows[r] = (*this)[band + fragment_row(r)];
+  // A thread's two rows in the fragment that starts at row `start`.
+  FA_DEVICE void own_rows(QueryRow (&rows)[2], int start) const {
+    FA_UNROLL for (int r = 0; r < 2; ++r) rows[r] = (*this)[start + fragment_row(r)];
   }
 
   template <int Threads, class AnyTile>

@@ -41,10 +41,10 @@ struct ColumnsOf {
 
 template <int Steps>
 struct InRegisters {
-  const Operand<Steps>* bands;
+  const Operand<Steps>* fragments;
 
   FA_DEVICE void left(uint32_t (&x)[4], int m, int k) const {
-    FA_UNROLL for (int i = 0; i < 4; ++i) x[i] = bands[m].x[k][i];
+    FA_UNROLL for (int i = 0; i < 4; ++i) x[i] = fragments[m].x[k][i];
   }
 };
 
@@ -59,20 +59,20 @@ FA_DEVICE ColumnsOf<AnyTile> columns(AnyTile& tile, int first = 0) {
 }
 
 template <int Steps>
-FA_DEVICE InRegisters<Steps> registers(const Operand<Steps>* bands) {
-  return {bands};
+FA_DEVICE InRegisters<Steps> registers(const Operand<Steps>* fragments) {
+  return {fragments};
 }
 
-// sum += a * b over Depth, for Bands bands of 16 rows that share each load of b.
-template <class T, int Depth, int Bands, int Columns, class Left, class Right>
-FA_DEVICE void multiply_add(Accumulator<Columns> (&sum)[Bands], Left a, Right b) {
+// sum += a * b over Depth, for several fragments of 16 rows that share each load of b.
+template <class T, int Depth, int Fragments, int Columns, class Left, class Right>
+FA_DEVICE void multiply_add(Accumulator<Columns> (&sum)[Fragments], Left a, Right b) {
   FA_UNROLL for (int k = 0; k < Depth / 16; ++k) {
-    uint32_t left[Bands][4];
-    FA_UNROLL for (int m = 0; m < Bands; ++m) a.left(left[m], m, k);
+    uint32_t left[Fragments][4];
+    FA_UNROLL for (int m = 0; m < Fragments; ++m) a.left(left[m], m, k);
     FA_UNROLL for (int n = 0; n < Columns / 16; ++n) {
       uint32_t right[4];
       b.right(right, n, k);
-      FA_UNROLL for (int i = 0; i < 2 * Bands; ++i) {
+      FA_UNROLL for (int i = 0; i < 2 * Fragments; ++i) {
         const int m = i / 2, half = i % 2;
         float* d = sum[m].x + 8 * n + 4 * half;
         MmaAtom<T>::fma(d[0], d[1], d[2], d[3], left[m][0], left[m][1], left[m][2], left[m][3],

@@ -12,16 +12,16 @@ FA_DEVICE void score_gradient(const Problem& p, Accumulator<Columns>& scores,
                               Accumulator<Columns>& grads, const RowStats& stats,
                               const ScoreModifier& modifier, int first_key, Mask mask) {
   if constexpr (Modified) {
-    Accumulator<Columns> slopes;
-    slopes.fill(1);
-    modifier.apply(p, scores, first_key, [&](int r, int c, float slope) { slopes(r, c) = slope; });
+    Accumulator<Columns> derivatives;
+    derivatives.fill(1);
+    modifier.apply(p, scores, first_key, [&](int r, int c, float d) { derivatives(r, c) = d; });
     mask();
     scores.each([&](float& x, int r, int) { x = fast_exp2(x - stats.lse[r]); });
     const Accumulator<Columns> undropped = scores;
     modifier.drop(p, scores, first_key);
     grads.each([&](float& x, int r, int c) {
       const float kept = scores(r, c) * p.modifiers.dropout_gain;
-      x = (kept * x - undropped(r, c) * stats.delta[r]) * slopes(r, c);
+      x = (kept * x - undropped(r, c) * stats.delta[r]) * derivatives(r, c);
     });
   } else {
     mask();

@@ -28,22 +28,32 @@ constexpr DecodeTile decode_tile(int dim) {
 }
 
 // Each product spreads its warps over the result: so many down its rows, and the rest across.
+struct WarpsDown {
+  int scores, dkv, dq;
+};
+
 struct BackwardTile {
   int queries, keys, warps;
-  int score_warps_down, key_warps_down, dq_warps_down;
+  WarpsDown down;
 };
 
 // Near-square shares of each result need the fewest loads from shared memory.
 constexpr BackwardTile backward_tile(int dim, bool small) {
-  if (dim <= 64)
-    return small ? BackwardTile{64, 128, 8, 2, 4, 4} : BackwardTile{128, 128, 8, 4, 4, 4};
-  if (dim <= 96)
-    return small ? BackwardTile{64, 64, 4, 2, 4, 2} : BackwardTile{64, 128, 8, 2, 8, 4};
-  if (dim <= 128)
-    return small ? BackwardTile{32, 128, 8, 1, 4, 2} : BackwardTile{64, 128, 8, 2, 4, 2};
-  if (dim <= 192)
-    return small ? BackwardTile{32, 64, 8, 2, 4, 2} : BackwardTile{64, 64, 8, 4, 4, 2};
-  return small ? BackwardTile{32, 32, 4, 2, 1, 1} : BackwardTile{64, 64, 8, 4, 2, 2};
+  constexpr BackwardTile kSmall[] = {
+      {.queries = 64, .keys = 128, .warps = 8, .down = {.scores = 2, .dkv = 4, .dq = 4}},  // 64
+      {.queries = 64, .keys = 64, .warps = 4, .down = {.scores = 2, .dkv = 4, .dq = 2}},   // 96
+      {.queries = 32, .keys = 128, .warps = 8, .down = {.scores = 1, .dkv = 4, .dq = 2}},  // 128
+      {.queries = 32, .keys = 64, .warps = 8, .down = {.scores = 2, .dkv = 4, .dq = 2}},   // 192
+      {.queries = 32, .keys = 32, .warps = 4, .down = {.scores = 2, .dkv = 1, .dq = 1}},   // 256
+  };
+  constexpr BackwardTile kLarge[] = {
+      {.queries = 128, .keys = 128, .warps = 8, .down = {.scores = 4, .dkv = 4, .dq = 4}},  // 64
+      {.queries = 64, .keys = 128, .warps = 8, .down = {.scores = 2, .dkv = 8, .dq = 4}},   // 96
+      {.queries = 64, .keys = 128, .warps = 8, .down = {.scores = 2, .dkv = 4, .dq = 2}},   // 128
+      {.queries = 64, .keys = 64, .warps = 8, .down = {.scores = 4, .dkv = 4, .dq = 2}},    // 192
+      {.queries = 64, .keys = 64, .warps = 8, .down = {.scores = 4, .dkv = 2, .dq = 2}},    // 256
+  };
+  return (small ? kSmall : kLarge)[(dim > 64) + (dim > 96) + (dim > 128) + (dim > 192)];
 }
 
 // Q and dO get a second buffer where it fits; a large tile must fit an A100's 163 KB.

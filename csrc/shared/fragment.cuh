@@ -50,7 +50,7 @@ template <class T, int Columns>
 using OperandOf = Operand<Columns* int(sizeof(T)) / 32>;
 
 template <class T>
-FA_DEVICE uint32_t pack(float low, float high) {
+FA_DEVICE uint32_t to_pair(float low, float high) {
   uint32_t both;
   if constexpr (std::is_same_v<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
@@ -60,7 +60,7 @@ FA_DEVICE uint32_t pack(float low, float high) {
   return both;
 }
 
-FA_DEVICE uint32_t pack_e4m3(float a, float b, float c, float d) {
+FA_DEVICE uint32_t to_e4m3x4(float a, float b, float c, float d) {
   uint32_t all;
   asm("{ .reg .b16 low, high;\n"
       "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
@@ -76,11 +76,11 @@ FA_DEVICE OperandOf<T, Columns> to_operand(const Accumulator<Columns>& from) {
   OperandOf<T, Columns> to;
   FA_UNROLL for (int i = 0; i < Columns * int(sizeof(T)) / 8; ++i) {
     if constexpr (sizeof(T) == 2) {
-      to.x[i / 4][i % 4] = pack<T>(from.x[2 * i], from.x[2 * i + 1]);
+      to.x[i / 4][i % 4] = to_pair<T>(from.x[2 * i], from.x[2 * i + 1]);
     } else {
       // Four of the thread's own columns, which are not adjacent: V's rows are permuted to match.
       const int r = i % 2, c = i / 2 * 4;
-      to.x[i / 4][i % 4] = pack_e4m3(from(r, c), from(r, c + 1), from(r, c + 2), from(r, c + 3));
+      to.x[i / 4][i % 4] = to_e4m3x4(from(r, c), from(r, c + 1), from(r, c + 2), from(r, c + 3));
     }
   }
   return to;
@@ -105,7 +105,7 @@ FA_DEVICE void store_row(char* row, int width, const Accumulator<Columns>& from,
     uint32_t x[4];
     FA_UNROLL for (int i = 0; i < 4; ++i) {
       const int c = column / 4 + 2 * i;
-      x[i] = pack<T>(from(r, c) * factor, from(r, c + 1) * factor);
+      x[i] = to_pair<T>(from(r, c) * factor, from(r, c + 1) * factor);
     }
     exchange(x[0], x[1], 1);
     exchange(x[2], x[3], 1);

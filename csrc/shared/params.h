@@ -90,7 +90,7 @@ struct Problem {
 struct Schedule {
   int count;       // of work indices; with packed sequences, some name no tile
   Divisor heads;   // units of work that share a tile's rows
-  Divisor pack;    // query heads folded into the rows of one tile
+  Divisor fold;    // heads of a GQA group that are folded into the rows of one tile
   int tail_tiles;  // about so many tiles at the end go longest first
   bool reverse;    // whether a sequence's last tile is its longest
   int* counter;    // zeroed; where persistent blocks draw indices. If null, they stride.
@@ -98,7 +98,8 @@ struct Schedule {
 
 inline constexpr int kMaxSplits = 128;
 
-// Results over parts of the keys, which the merge kernel joins. Rows are indexed as in the LSE.
+// Split-K: results over parts of the keys, which the merge kernel joins. Rows are indexed as in the
+// LSE.
 struct Partials {
   int splits;  // at most; 1 means that the rest is unused
   int64_t rows;
@@ -136,7 +137,7 @@ struct Rotary {
 struct AppendParams {
   Problem problem;
   Schedule keys, queries;
-  Tensor k, v, turned_q;
+  Tensor k, v, rotated_q;
   Rotary rotary;
 };
 

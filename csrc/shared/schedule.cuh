@@ -11,7 +11,7 @@ namespace fa {
 
 struct Work {
   int sequence, head;
-  int first;  // row of the tile; with packed heads, there are `pack` rows to a position
+  int first;  // row of the tile; with folded heads, there are `fold` rows to a position
   bool exists;
 };
 
@@ -31,11 +31,11 @@ FA_DEVICE int owner_of_slot(int slot, int batch, FirstSlot first_slot_of) {
 
 template <int TileRows>
 FA_DEVICE Work find_work(const Schedule& schedule, const Axis& axis, int batch, int index) {
-  const int pack = schedule.pack.value;
+  const int fold = schedule.fold.value;
   int sequence = 0, heads = schedule.heads.value, rows = axis.rows;
   if (axis.offsets) {
     const auto first_slot_of = [&](int s) {
-      return first_slot(packed_start(axis, s, batch) * pack, s, TileRows);
+      return first_slot(packed_start(axis, s, batch) * fold, s, TileRows);
     };
     sequence = owner_of_slot(schedule.heads.divide(index), batch, first_slot_of);
     index -= first_slot_of(sequence) * heads;
@@ -43,7 +43,7 @@ FA_DEVICE Work find_work(const Schedule& schedule, const Axis& axis, int batch, 
   } else {
     heads *= batch;
   }
-  const unsigned tiles = ceil_div(rows * pack, TileRows);
+  const unsigned tiles = ceil_div(rows * fold, TileRows);
   if (unsigned(index) >= tiles * heads) return {};
 
   const unsigned tail = min(unsigned(heads), schedule.tail_tiles / tiles), body = heads - tail;

@@ -37,7 +37,7 @@ FA_DEVICE float own_maximum_if_positive(const Accumulator<Columns>& scores, int 
 }
 
 struct Softmax {
-  // A weight is exp2(score - max). Finite, so that a fully masked block gives no NaN.
+  // A weight is exp2(score - max). Finite, so that a fully masked tile gives no NaN.
   float max[2] = {-FLT_MAX, -FLT_MAX};
   float sum[2] = {0, 0};  // over this thread's columns only
 
@@ -51,7 +51,7 @@ struct Softmax {
   }
 
   // The same, but the maxima stay until a weight would pass 2^Ceiling; only then is moved(factors)
-  // called. Any reference point gives the same softmax, and after a row's first block it seldom
+  // called. Any reference point gives the same softmax, and after a row's first tile it seldom
   // moves.
   template <int Headroom, int Ceiling, int Columns, class Moved>
   FA_DEVICE void update_lazily(Accumulator<Columns>& scores, float scale, Moved moved) {

@@ -50,23 +50,24 @@ FA_DEVICE float fast_tanh(float x) {
   return x;
 }
 
-// From sm_90, a kernel may start while the one before it still runs. It must then wait before it
-// touches memory; the host overlaps only kernels that were compiled with this wait.
-FA_DEVICE void wait_for_previous_kernel() {
+// Programmatic dependent launch (PDL): from sm_90, a kernel may start while the one before it still
+// runs. It must then wait before it touches memory. The host uses PDL only for kernels that were
+// compiled with this wait.
+FA_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-FA_DEVICE void let_next_kernel_start() {
+FA_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-FA_DEVICE void chain_kernels() {
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+FA_DEVICE void pdl_wait_and_launch() {
+  pdl_wait();
+  pdl_launch_dependents();
 }
 
 }  // namespace fa

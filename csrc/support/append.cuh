@@ -1,5 +1,5 @@
-// Writes new keys and values into the cache. With rotary tables it turns the keys on the way, and
-// makes a turned copy of the queries. A block takes one row.
+// Writes new keys and values into the cache. With rotary tables it applies RoPE to the keys on the
+// way, and makes a rotated copy of the queries. A block takes one row.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -19,10 +19,10 @@ FA_DEVICE float table_entry(const Rotary& rotary, const void* table, int64_t ind
                      : float(static_cast<const fp16*>(table)[index]);
 }
 
-// Copies each head of one row, turning its first `turned` elements by the angles of `position`.
+// Copies each head of one row, rotating its first `rotated` elements by the angles of `position`.
 template <class T>
 FA_DEVICE void copy_row(char* to, int64_t to_stride, const char* from, int64_t from_stride,
-                        int heads, int width, const Rotary& rotary, int turned, int64_t position) {
+                        int heads, int width, const Rotary& rotary, int rotated, int64_t position) {
   using Element = Arithmetic<T>;
   constexpr int kAtOnce = 16 / sizeof(T);
   struct alignas(16) Vector {
@@ -35,7 +35,7 @@ FA_DEVICE void copy_row(char* to, int64_t to_stride, const char* from, int64_t f
     const Element* source = reinterpret_cast<const Element*>(from + head * from_stride);
     Vector vector = *reinterpret_cast<const Vector*>(source + first);
     FA_UNROLL for (int j = 0; j < kAtOnce; ++j) {
-      if (const int column = first + j; column < turned) {
+      if (const int column = first + j; column < rotated) {
         const bool second = rotary.interleaved ? column % 2 : column >= half;
         const int pair = rotary.interleaved ? column / 2 : column - second * half;
         const int apart = rotary.interleaved ? 1 : half;
@@ -63,7 +63,7 @@ __global__ __launch_bounds__(kAppendThreads) void append(
     const __grid_constant__ AppendParams params) {
   const Problem& p = params.problem;
   const Rotary& rotary = params.rotary;
-  chain_kernels();
+  pdl_wait_and_launch();
   const bool is_key = blockIdx.x < params.keys.count;
   const Axis& axis = is_key ? p.cache.appended : p.queries;
   const Work work = find_work<1>(is_key ? params.keys : params.queries, axis, p.batch,
@@ -74,7 +74,7 @@ __global__ __launch_bounds__(kAppendThreads) void append(
   const int64_t start = rotary.positions ? rotary.positions[work.sequence] : used;
 
   if (!is_key) {
-    return copy_row<T>(span.row(params.turned_q, row, 0), params.turned_q.head_stride,
+    return copy_row<T>(span.row(params.rotated_q, row, 0), params.rotated_q.head_stride,
                        span.row(p.q, row, 0), p.q.head_stride, p.heads, p.head_dim, rotary,
                        rotary.dim, start + rotary.moves_queries * row);
   }

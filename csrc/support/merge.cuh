@@ -1,4 +1,4 @@
-// Joins the results over parts of the keys, one row to a warp.
+// The merge of split-K: joins the results over parts of the keys, one row to a warp.
 #pragma once
 
 #include <cfloat>
@@ -17,7 +17,7 @@ __global__ __launch_bounds__(32 * kMergeRows,
   const int index = blockIdx.x * kMergeRows + warp();
   const int position = index % p.queries.rows, unit = index / p.queries.rows;
   char* row = p.out.at(unit / p.heads, position, unit % p.heads);
-  chain_kernels();
+  pdl_wait_and_launch();
   if (index >= partials.rows) return;
 
   // Loaded before the count is known, which takes one trip to memory off a decode step.
@@ -59,8 +59,8 @@ __global__ __launch_bounds__(32 * kMergeRows,
                  total.w + w * x[i].w};
       }
     }
-    *reinterpret_cast<uint2*>(row + 2 * column) = {pack<T>(total.x, total.y),
-                                                   pack<T>(total.z, total.w)};
+    *reinterpret_cast<uint2*>(row + 2 * column) = {to_pair<T>(total.x, total.y),
+                                                   to_pair<T>(total.z, total.w)};
   }
 }
 

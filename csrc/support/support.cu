@@ -1,14 +1,14 @@
 // The small kernels around attention. They take their sizes at run time, and every build has them.
 #include "shared/instances.cuh"
 #include "support/append.cuh"
-#include "support/backward_passes.cuh"
 #include "support/merge.cuh"
+#include "support/prepare_convert.cuh"
 
 namespace fa::support {
 
 // Unlike a memset, a kernel lets the one after it start early.
 __global__ void zero_counter(int* counter) {
-  let_next_kernel_start();
+  pdl_launch_dependents();
   *counter = 0;
 }
 

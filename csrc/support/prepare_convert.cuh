@@ -43,7 +43,7 @@ __global__ __launch_bounds__(kPassThreads,
                              4) void prepare(const __grid_constant__ BackwardParams params) {
   const Problem& p = params.problem;
   const Scratch& scratch = params.scratch;
-  chain_kernels();
+  pdl_wait_and_launch();
   if (blockIdx.x == 0 && threadIdx.x < 2) scratch.counters[threadIdx.x] = 0;
   const Work work = find_work<kStatsGranule>(params.schedule, p.queries, p.batch, blockIdx.x);
   if (!work.exists) return;
@@ -82,7 +82,7 @@ __global__ __launch_bounds__(kPassThreads) void convert(
     const __grid_constant__ ConvertParams params) {
   const Problem& p = params.problem;
   const Axis& axis = params.of_keys ? p.keys : p.queries;
-  chain_kernels();
+  pdl_wait_and_launch();
   const Work work = find_work<kStatsGranule>(params.schedule, axis, p.batch, blockIdx.x);
   if (!work.exists) return;
   const Span span = params.of_keys ? key_span(p, work.sequence) : query_span(p, work.sequence);

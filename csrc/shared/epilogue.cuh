@@ -1,4 +1,4 @@
-// The end of every forward kernel: normalise two rows, and write them in full or as a part.
+// The epilogue of every forward kernel: normalise two rows, and write them in full or as a part.
 #pragma once
 
 #include "shared/scores.cuh"
@@ -23,13 +23,13 @@ FA_DEVICE void store_partial_row(float* row, int width, const Accumulator<Column
   }
 }
 
-// The end of a thread's two rows, in two steps: the first needs only the softmax, so a kernel can
-// take it while its last product still runs.
-class RowEnds {
+// The epilogue of a thread's two rows, in two steps: the first needs only the softmax, so a kernel
+// can take it while its last product still runs.
+class Epilogue {
  public:
   // Writes the LSE, and finds the factors that normalise the output and multiply it by `gain`.
-  FA_DEVICE RowEnds(const ForwardParams& params, const Sequence& s, Part part,
-                    const QueryRow (&rows)[2], const Softmax& softmax, float gain) {
+  FA_DEVICE Epilogue(const ForwardParams& params, const Sequence& s, Part part,
+                     const QueryRow (&rows)[2], const Softmax& softmax, float gain) {
     const Problem& p = params.problem;
     const Partials& partials = params.partials;
     float sum[2], lse[2];
@@ -98,7 +98,7 @@ template <class T, int Columns>
 FA_DEVICE void write_output(const ForwardParams& params, const Sequence& s, Part part,
                             const QueryRow (&rows)[2], const Accumulator<Columns>& out,
                             const Softmax& softmax, float gain) {
-  RowEnds(params, s, part, rows, softmax, gain).write<T>(params, s.q, part, rows, out);
+  Epilogue(params, s, part, rows, softmax, gain).write<T>(params, s.q, part, rows, out);
 }
 
 }  // namespace fa

@@ -1,9 +1,14 @@
 // dK and dV for head sizes above 128, where one warpgroup's registers cannot hold both. The two
-// warpgroups share 64 keys: one computes P and dV, and hands P to the other, which computes dS and
-// dK.
+// consumers share 64 keys. For each tile of queries:
+//
+//   consumer 0 (dV)                          consumer 1 (dK)
+//   1. S = K Q^T, and P from it              1. dP = V dO^T, minus delta
+//   2. issues dV += P dO                     2. syncs on HandoffFull, and reads P
+//   3. syncs on HandoffEmpty, and writes P   3. dS = P (dP - delta), and issues dK += dS Q
+//   4. arrives at HandoffFull                4. arrives at HandoffEmpty
 #pragma once
 
-#include "hopper/key_jobs.cuh"
+#include "hopper/backward_keys.cuh"
 #include "hopper/score_gradient.cuh"
 
 namespace fa::hopper {
@@ -16,21 +21,18 @@ struct BackwardWideKeys : V {
 
   struct Storage {
     // In register order: each thread reads what its counterpart wrote.
-    float4 handed[2][kQueries / 8][128];
+    float4 handoff[2][kQueries / 8][128];
     KeyTiles<V, kQueries, kKeys, kStages, 1> tiles;
 
-    FA_DEVICE void initialise() { tiles.initialise(4); }
+    FA_DEVICE void initialise() { tiles.initialise(kWarpgroupWarps); }
   };
-
-  // Named barriers for each of the two stages of `handed`.
-  static constexpr int kHandedFull = 1, kHandedEmpty = 3;
 
   static FA_DEVICE void compute_dv(const BackwardParams& params, Storage& shared) {
     const Problem& p = params.problem;
     auto& tiles = shared.tiles;
-    Reader k(tiles.k_gates);
-    Reader q(tiles.q_gates);
-    Reader dout(tiles.dout_gates);
+    Consumer k(tiles.k_pipeline);
+    Consumer q(tiles.q_pipeline);
+    Consumer dout(tiles.dout_pipeline);
     int slot = 0;
     follow_jobs(tiles.queue, [&](const Job& job) {
       const RowMask mask = key_mask(p, job, job.first);
@@ -40,23 +42,23 @@ struct BackwardWideKeys : V {
       for (; !walk.done(); walk.advance(), slot ^= 1) {
         const int stage = q.wait();
         const ColumnStats lse(tiles.lse[stage]);
-        Accumulator<kQueries> scores, slopes;
+        Accumulator<kQueries> scores, derivatives;
         start_product<T, V::kHeadDim>(scores, rows(tiles.k[0]), rows(tiles.q[stage]));
         finish<0>(scores);
         if (walk.last()) k.release();
         // With dP - delta taken as 1, "dS" is the factor that the other warpgroup needs.
-        slopes.fill(1);
+        derivatives.fill(1);
         if constexpr (!V::kModified) to_weights(p, scores, mask, walk.place().position, lse);
-        to_score_gradients<V::kModified>(p, scores, slopes, mask, walk.place().position, lse);
+        to_score_gradients<V::kModified>(p, scores, derivatives, mask, walk.place().position, lse);
         auto weights = to_operand<T>(scores);
         start_adding<T, kQueries>(dv, weights, columns(tiles.dout[dout.wait()]));
         q.release();
-        meet(kHandedEmpty + slot);
+        HandoffEmptyBarriers::sync(slot);
         FA_UNROLL for (int i = 0; i < kQueries / 8; ++i) {
-          const float* x = slopes.x + 4 * i;
-          shared.handed[slot][i][threadIdx.x % 128] = {x[0], x[1], x[2], x[3]};
+          const float* x = derivatives.x + 4 * i;
+          shared.handoff[slot][i][threadIdx.x % 128] = {x[0], x[1], x[2], x[3]};
         }
-        arrive(kHandedFull + slot);
+        HandoffFullBarriers::arrive(slot);
         finish<0>(dv);
         dout.release();
       }
@@ -67,12 +69,12 @@ struct BackwardWideKeys : V {
 
   static FA_DEVICE void compute_dk(const BackwardParams& params, Storage& shared) {
     auto& tiles = shared.tiles;
-    Reader v(tiles.v_gates);
-    Reader q(tiles.q_gates);
-    Reader dout(tiles.dout_gates);
+    Consumer v(tiles.v_pipeline);
+    Consumer q(tiles.q_pipeline);
+    Consumer dout(tiles.dout_pipeline);
     int slot = 0;
-    arrive(kHandedEmpty);
-    arrive(kHandedEmpty + 1);
+    HandoffEmptyBarriers::arrive(0);
+    HandoffEmptyBarriers::arrive(1);
     follow_jobs(tiles.queue, [&](const Job& job) {
       Accumulator<V::kHeadDim> dk = {};
       QueryWalk<kQueries> walk(params, job);
@@ -85,17 +87,17 @@ struct BackwardWideKeys : V {
         finish<0>(grads);
         if (walk.last()) v.release();
         grads.each([&](float& x, int r, int c) { x += minus_delta(r, c); });
-        pin(grads);
+        fence_registers(grads);
         dout.release();
-        meet(kHandedFull + slot);
+        HandoffFullBarriers::sync(slot);
         FA_UNROLL for (int i = 0; i < kQueries / 8; ++i) {
-          const auto [a, b, c, d] = shared.handed[slot][i][threadIdx.x % 128];
+          const auto [a, b, c, d] = shared.handoff[slot][i][threadIdx.x % 128];
           float* x = grads.x + 4 * i;
           x[0] *= a, x[1] *= b, x[2] *= c, x[3] *= d;
         }
         auto ds = to_operand<T>(grads);
         start_adding<T, kQueries>(dk, ds, columns(tiles.q[q.wait()]));
-        arrive(kHandedEmpty + slot);
+        HandoffEmptyBarriers::arrive(slot);
         finish<0>(dk);
         q.release();
       }

@@ -1,4 +1,4 @@
-// The Hopper forward's shared memory, and the warps that fill it.
+// The Hopper forward's shared memory, and the producer that fills it.
 #pragma once
 
 #include "hopper/jobs.cuh"
@@ -7,6 +7,9 @@
 #include "hopper/wgmma.cuh"
 
 namespace fa::hopper {
+
+// What a warp of the producer does.
+enum class Duty { kLeadAndLoadK, kLoadV, kLoadQ, kStoreOutput, kTranspose, kLoadTransposed, kNone };
 
 template <class V, bool Tall = false>
 struct Forward : V {
@@ -19,7 +22,7 @@ struct Forward : V {
   static constexpr int kQueries = 64 * kWarpgroups, kKeys = kTile.keys;
   static constexpr int kStages = kTile.stages, kQStages = kTile.q_stages;
   static constexpr Order kOrder = kTile.order;
-  static constexpr bool kTurns = kTile.turns, kStagesOutput = kTile.stages_output;
+  static constexpr bool kPingPong = kTile.ping_pong, kStagesOutput = kTile.stages_output;
   // Below this size the softmax hides the transposition of V, so doing it ahead gains nothing.
   static constexpr bool kTakesTransposed = kFp8 && V::kValueDim > 128;
   using Output = std::conditional_t<kFp8, bf16, T>;
@@ -38,33 +41,52 @@ struct Forward : V {
     TileOf<T, 64, V::kHeadDim> q[kWarpgroups][kQStages];
     TileOf<T, kKeys, V::kHeadDim> k[kStages];
     TileOf<T, kKeys, V::kValueDim> v[kStages];
-    Gates<kQStages> q_gates[kWarpgroups];
-    Gates<1> out_gates[kWarpgroups];
-    Gates<kStages> k_gates, v_gates, transposed_gates;
+    Pipeline<kQStages> q_pipeline[kWarpgroups];
+    Pipeline<1> out_pipeline[kWarpgroups];
+    Pipeline<kStages> k_pipeline, v_pipeline, transposed_pipeline;
     JobQueue queue;
 
     FA_DEVICE void initialise(bool transposed_ahead) {
-      constexpr int kWarps = 4 * kWarpgroups;
+      constexpr int kConsumerWarps = kWarpgroupWarps * kWarpgroups;
+      const auto warps_that = [&](Duty duty) {
+        int count = 0;
+        FA_UNROLL for (int warp = 0; warp < kWarpgroupWarps; ++warp) {
+          count += duty_of(warp, transposed_ahead) == duty;
+        }
+        return count;
+      };
       FA_UNROLL for (int i = 0; i < kWarpgroups; ++i) {
-        q_gates[i].initialise(4);
-        out_gates[i].initialise(1, 4);
+        q_pipeline[i].initialise(kWarpgroupWarps);
+        out_pipeline[i].initialise(1, kWarpgroupWarps);
       }
-      k_gates.initialise(kWarps);
-      v_gates.initialise(kFp8 ? 2 : kWarps);
-      if (kFp8) transposed_gates.initialise(kWarps, transposed_ahead ? 1 : 2);
-      queue.gates.initialise(kWarps + (transposed_ahead ? 1 : kFp8 || kStagesOutput ? 3 : 2));
+      k_pipeline.initialise(kConsumerWarps);
+      v_pipeline.initialise(kFp8 ? kTransposingWarps : kConsumerWarps);
+      if (kFp8) {
+        transposed_pipeline.initialise(
+            kConsumerWarps, warps_that(Duty::kTranspose) + warps_that(Duty::kLoadTransposed));
+      }
+      queue.pipeline.initialise(kConsumerWarps + kFollowerWarps - warps_that(Duty::kNone));
     }
   };
+
+  // For FP8 the leader loads Q as well as K.
+  static FA_DEVICE Duty duty_of(int warp, bool transposed_ahead) {
+    if (warp == 0) return Duty::kLeadAndLoadK;
+    if (transposed_ahead) return warp == 1 ? Duty::kLoadTransposed : Duty::kNone;
+    if (warp == 1) return Duty::kLoadV;
+    if (kFp8) return Duty::kTranspose;
+    return warp == 2 ? Duty::kLoadQ : kStagesOutput ? Duty::kStoreOutput : Duty::kNone;
+  }
 };
 
 template <class C>
 FA_DEVICE Job plan_forward_job(const ForwardParams& params, int index) {
   Job job = plan_query_job<C::kQueries, C::kKeys>(params.problem, params.schedule, index,
                                                   params.partials.splits, params.key_alignment);
-  // A job with no keys runs one masked block of zeros, which keeps the pipeline in step.
-  if (job.blocks.count == 0) {
+  // A job with no keys runs one masked tile of zeros, which keeps the pipeline in step.
+  if (job.tiles.count == 0) {
     job.sequence.k.length = 0;
-    job.blocks = {0, 1};
+    job.tiles = {0, 1};
   }
   if constexpr (C::kFp8) {
     const Problem& p = params.problem;
@@ -80,13 +102,13 @@ FA_DEVICE Job plan_forward_job(const ForwardParams& params, int index) {
 }
 
 template <class C, class Tiles>
-FA_DEVICE void stream_keys(const ForwardParams& params, const Job& job, Writer<C::kStages>& ring,
+FA_DEVICE void stream_keys(const ForwardParams& params, const Job& job, Producer<C::kStages>& ring,
                            Tiles& tiles, Mapped from) {
   using T = typename C::Element;
   const Problem& p = params.problem;
   const int head = p.group.divide(job.head);
-  FA_ROLLED for (int block = 0; block < job.blocks.count; ++block) {
-    const int key = job.blocks.begin + block * C::kKeys;
+  FA_ROLLED for (int tile = 0; tile < job.tiles.count; ++tile) {
+    const int key = job.tiles.begin + tile * C::kKeys;
     if (p.cache.page_table) {
       load_pages<T>(ring, tiles, from, p.cache, params.key_alignment, job.sequence.k, head, key);
     } else {
@@ -99,12 +121,12 @@ template <class C>
 FA_DEVICE void transpose_values(typename C::Storage& shared, int half) {
   int done = 0;
   follow_jobs(shared.queue, [&](const Job& job) {
-    FA_ROLLED for (const int end = done + uniform(job.blocks.count); done != end; ++done) {
-      Reader from(shared.v_gates, done);
-      Writer to(shared.transposed_gates, done);
+    FA_ROLLED for (const int end = done + uniform(job.tiles.count); done != end; ++done) {
+      Consumer from(shared.v_pipeline, done);
+      Producer to(shared.transposed_pipeline, done);
       transpose_bytes<C::kValueDim>(shared.v[from.wait()], shared.v_transposed[to.wait()], half);
-      publish_to_async_units();
-      to.publish();
+      fence_async_proxy();
+      to.commit();
       from.release();
     }
   });
@@ -113,13 +135,13 @@ FA_DEVICE void transpose_values(typename C::Storage& shared, int half) {
 template <class C>
 FA_DEVICE void stream_transposed(const ForwardParams& params, Mapped from,
                                  typename C::Storage& shared) {
-  static_assert(C::kKeys == kTransposedKeys, "A block of keys is one granule.");
+  static_assert(C::kKeys == kTransposedKeys, "A tile of keys is one granule.");
   const Problem& p = params.problem;
-  Writer ring(shared.transposed_gates);
+  Producer ring(shared.transposed_pipeline);
   follow_jobs(shared.queue, [&](const Job& job) {
-    FA_ROLLED for (int block = 0; block < job.blocks.count; ++block) {
+    FA_ROLLED for (int tile = 0; tile < job.tiles.count; ++tile) {
       load<e4m3>(ring, shared.v_transposed, from, transposed_span<C::kValueDim>(p, job.sequence),
-                 p.group.divide(job.head), (job.blocks.begin / C::kKeys + block) * C::kValueDim);
+                 p.group.divide(job.head), (job.tiles.begin / C::kKeys + tile) * C::kValueDim);
     }
   });
 }
@@ -130,23 +152,23 @@ FA_DEVICE void store_outputs(const ForwardParams& params, Mapped to, typename C:
   follow_jobs(shared.queue, [&](const Job& job) {
     if (params.partials.splits > 1) return;
     FA_ROLLED for (int warpgroup = 0; warpgroup < C::kWarpgroups; ++warpgroup) {
-      Reader ring(shared.out_gates[warpgroup], stored);
+      Consumer ring(shared.out_pipeline[warpgroup], stored);
       store<typename C::Output>(ring, shared.out[warpgroup], to, job.sequence.q, job.head,
-                                QueryTile{job, params.schedule.pack}.first_of(warpgroup));
+                                QueryTile{job, params.schedule.fold}.first_of(warpgroup));
     }
     ++stored;
   });
 }
 
-// For FP8, two warps transpose V, and the leading warp loads Q as well as K.
 template <class C>
-FA_DEVICE void load_forward(const ForwardParams& params, const TensorMaps& maps,
-                            typename C::Storage& shared, int own_warp) {
+FA_DEVICE void produce_forward(const ForwardParams& params, const TensorMaps& maps,
+                               typename C::Storage& shared, int own_warp) {
   const Problem& p = params.problem;
-  auto load_q =
-      query_loader<typename C::Element>(params.schedule, {maps.q, p.q}, shared.q, shared.q_gates);
-  if (own_warp == 0) {
-    Writer ring(shared.k_gates);
+  auto load_q = query_loader<typename C::Element>(params.schedule, {maps.q, p.q}, shared.q,
+                                                  shared.q_pipeline);
+  const Duty duty = C::duty_of(own_warp, C::kTakesTransposed && params.transposed_v.data);
+  if (duty == Duty::kLeadAndLoadK) {
+    Producer ring(shared.k_pipeline);
     lead_jobs(
         shared.queue, params.schedule,
         [&](int index) { return plan_forward_job<C>(params, index); },
@@ -154,18 +176,19 @@ FA_DEVICE void load_forward(const ForwardParams& params, const TensorMaps& maps,
           if constexpr (C::kFp8) load_q(job);
           stream_keys<C>(params, job, ring, shared.k, {maps.k, p.k});
         });
-  } else if (C::kTakesTransposed && params.transposed_v.data) {
-    if constexpr (C::kTakesTransposed) {
-      if (own_warp == 1) stream_transposed<C>(params, {maps.out, params.transposed_v}, shared);
-    }
-  } else if (own_warp == 1) {
-    Writer ring(shared.v_gates);
+  } else if (duty == Duty::kLoadV) {
+    Producer ring(shared.v_pipeline);
     follow_jobs(shared.queue, [&](const Job& job) {
       stream_keys<C>(params, job, ring, shared.v, {maps.v, p.v});
     });
   } else if constexpr (C::kFp8) {
-    transpose_values<C>(shared, own_warp - 2);
-  } else if (own_warp == 2) {
+    if (duty == Duty::kTranspose) transpose_values<C>(shared, own_warp - 2);
+    if constexpr (C::kTakesTransposed) {
+      if (duty == Duty::kLoadTransposed) {
+        stream_transposed<C>(params, {maps.out, params.transposed_v}, shared);
+      }
+    }
+  } else if (duty == Duty::kLoadQ) {
     follow_jobs(shared.queue, load_q);
   } else if constexpr (C::kStagesOutput) {
     store_outputs<C>(params, {maps.out, p.out}, shared);
