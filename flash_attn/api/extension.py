@@ -5,7 +5,7 @@ from torch import Tensor
 
 from flash_attn.api import private
 from flash_attn.api.kvcache import flash_attn_with_kvcache
-from flash_attn.core.passes import deliver, gradient_buffers
+from flash_attn.dispatch.passes import deliver, gradient_buffers
 from flash_attn_dist.errors import Problem
 
 _Four = tuple[Tensor, Tensor, Tensor, Tensor]

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from flash_attn.core.arguments import cache_lengths, window
-from flash_attn.core.attend import infer
 from flash_attn.core.request import Request
+from flash_attn.dispatch.attend import infer
 
 
 def flash_attn_with_kvcache(

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from flash_attn.api.results import forward_result
 from flash_attn.core.arguments import set_sequences
-from flash_attn.core.operators import define_composite
-from flash_attn.core.passes import backward_into
 from flash_attn.core.request import Request
+from flash_attn.dispatch.operators import define_composite
+from flash_attn.dispatch.passes import backward_into
 
 
 def _get_block_size_n(

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn.core.attend import attend, infer
-from flash_attn.core.dropout_map import dropout_map
 from flash_attn.core.packing import Packing
 from flash_attn.core.request import Request
+from flash_attn.dispatch.attend import attend, infer
+from flash_attn.dispatch.dropout_map import dropout_map
 
 
 def training_result(

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from flash_attn.backends import reference
 from flash_attn.backends.native import Native, gpu_of
-from flash_attn.core import repeats
 from flash_attn.core.request import Backprop, Request, Sizes
+from flash_attn.dispatch import repeats
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.settings import BACKENDS, Settings
 

@@ -1,1 +1,1 @@
-"""The one path that every interface takes: request, checks, autograd, backend."""
+"""What a call is: the request, its checks, and what is needed of torch. The lowest layer."""

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import torch
 
-from flash_attn.core.features import prepare_features, tensor_field
+from flash_attn.core.optional_tensors import check_optional_tensors, tensor_field
 from flash_attn.core.request import Request, Sizes
 from flash_attn_dist.errors import Problem
 
@@ -34,7 +34,7 @@ def check(request: Request) -> Sizes:
     if request.scale is not None:
         _check_range("softmax_scale", request.scale, -sys.float_info.max, math.inf, "finite")
     sizes = _measure(request)
-    prepare_features(request, sizes)
+    check_optional_tensors(request, sizes)
     return sizes
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from flash_attn.core.passes import deliver
+from flash_attn.dispatch.passes import deliver
 from flash_attn_dist.errors import Problem
 
 

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from flash_attn.core.arguments import set_sequences
-from flash_attn.core.attend import infer
-from flash_attn.core.passes import backward_into, deliver
+from flash_attn.dispatch.attend import infer
+from flash_attn.dispatch.passes import backward_into, deliver
 from flash_attn_3.options import new_request
 
 

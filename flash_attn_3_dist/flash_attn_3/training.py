@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from flash_attn.core.arguments import set_sequences
-from flash_attn.core.attend import attend
 from flash_attn.core.packing import Packing, packed_qkv
 from flash_attn.core.request import Request
+from flash_attn.dispatch.attend import attend
 from flash_attn_3.options import new_request
 
 

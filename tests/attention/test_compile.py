@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import flash_attn
 from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from flash_attn import flash_attn_interface as interface
-from flash_attn.core import operators
 from flash_attn.core.request import Request
+from flash_attn.dispatch import operators
 from flash_attn.layers.rotary import apply_rotary_emb
 from tests.attention.definition import assert_close
 

@@ -10,8 +10,8 @@ import torch
 
 import flash_attn
 from flash_attn.backends.native import Native, abi, loader
-from flash_attn.core import execute, repeats
 from flash_attn.core.request import FIELDS, TENSOR_FIELDS, Backprop, Request
+from flash_attn.dispatch import execute, repeats
 from flash_attn_dist.machine import Gpu
 
 HERE = Path(__file__).parent

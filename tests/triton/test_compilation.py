@@ -11,9 +11,9 @@ from triton.backends.compiler import GPUTarget
 
 from flash_attn.backends.triton import plan
 from flash_attn.backends.triton.gpu import Gpu
-from flash_attn.core import execute
 from flash_attn.core.checks import check
 from flash_attn.core.request import Backprop
+from flash_attn.dispatch import execute
 from tests.triton.cases import cache, dense, ints, packed
 
 KB = 1024

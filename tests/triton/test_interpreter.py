@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import flash_attn
-from flash_attn.core import execute
 from flash_attn.core.request import Backprop, Request
+from flash_attn.dispatch import execute
 from tests.triton.cases import INFERENCE, TRAINING, dense
 
 

@@ -11,8 +11,8 @@ from flash_attn.backends import record
 from flash_attn.backends.layout import LayoutError
 from flash_attn.backends.native import abi, loader
 from flash_attn.backends.staging import Staging
-from flash_attn.core.repeats import Launch
 from flash_attn.core.request import Backprop, Request, Sizes
+from flash_attn.dispatch.repeats import Launch
 from flash_attn_dist import remedies
 from flash_attn_dist.errors import Problem
 

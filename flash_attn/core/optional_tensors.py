@@ -26,7 +26,7 @@ _SPELLING = {
 }
 
 
-def prepare_features(request: Request, sizes: Sizes) -> None:
+def check_optional_tensors(request: Request, sizes: Sizes) -> None:
     """Check and convert, in place, whichever optional tensors the request has."""
     if request.cu_seqlens_q is not None:
         if sizes.batch < 0:

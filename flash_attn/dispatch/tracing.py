@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flash_attn.core.features import tensor_field
+from flash_attn.core.optional_tensors import tensor_field
 from flash_attn.core.request import Request
 
 _is_compiling = torch.compiler.is_dynamo_compiling

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from flash_attn.core import autograd
 from flash_attn.core.request import Backprop, Request
+from flash_attn.dispatch import autograd
 from flash_attn_dist.errors import Problem
 
 _Three = tuple[Tensor, Tensor, Tensor]

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from flash_attn.backends import reference
 from flash_attn.backends.selection import Backend, select
-from flash_attn.core import repeats
 from flash_attn.core.checks import check
 from flash_attn.core.request import Backprop, Request, Sizes
+from flash_attn.dispatch import repeats
 from flash_attn_dist.errors import Problem
 
 _FP8 = torch.float8_e4m3fn

@@ -10,9 +10,9 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from flash_attn.core import execute
 from flash_attn.core.checks import check
 from flash_attn.core.request import FIELDS, Backprop, Request
+from flash_attn.dispatch import execute
 
 _SCHEMA_TYPES = {
     Tensor: "Tensor",

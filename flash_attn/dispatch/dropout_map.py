@@ -12,9 +12,9 @@ from torch import Tensor
 from flash_attn.backends.reference.precision import full_precision
 from flash_attn.backends.reference.sequences import groups
 from flash_attn.backends.reference.tiles import Tiles
-from flash_attn.core import operators
 from flash_attn.core.checks import check
 from flash_attn.core.request import Request
+from flash_attn.dispatch import operators
 
 _ROUNDING = 128
 

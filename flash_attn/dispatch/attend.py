@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn.core import execute, operators
-from flash_attn.core.autograd import Attention
 from flash_attn.core.packing import Packing, separate
 from flash_attn.core.request import Request
-from flash_attn.core.tracing import is_traced
+from flash_attn.dispatch import execute, operators
+from flash_attn.dispatch.autograd import Attention
+from flash_attn.dispatch.tracing import is_traced
 
 _any_autocast = torch._C._is_any_autocast_enabled
 

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from flash_attn.core import execute, operators
 from flash_attn.core.packing import Packing, separate
 from flash_attn.core.request import FIELDS, OPTION_FIELDS, TENSOR_FIELDS, Backprop, Request
-from flash_attn.core.tracing import is_traced
+from flash_attn.dispatch import execute, operators
+from flash_attn.dispatch.tracing import is_traced
 
 _tensors_of, _options_of = attrgetter(*TENSOR_FIELDS), attrgetter(*OPTION_FIELDS)
 _in_field_order = itemgetter(*map((TENSOR_FIELDS + OPTION_FIELDS).index, FIELDS))

@@ -1,0 +1,1 @@
+"""A request's way to a backend: autograd, the operators, DTensors and remembered calls."""
