@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from flash_attn_dist import remedies
 from flash_attn_dist.errors import NoLibrary, Problem
 from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
+from flash_attn_dist.installed import Installed
 from flash_attn_dist.machine import Driver, Gpu
 from flash_attn_dist.record import BuildRecord, library_name
 from flash_attn_dist.settings import DISABLE_PREFIX, Settings
@@ -31,7 +33,9 @@ def read_candidates(settings: Settings, fingerprint: str) -> dict[Path, BuildRec
     """The libraries to consider, best first: the installed one, then the fetched ones."""
     if settings.library:
         return {settings.library: _read(settings.library)}
-    fetched = settings.fetched_libraries(fingerprint).glob(f"[!.]*/{library_name()}")
+    # Before Python 3.13, Path.glob raises for a folder that cannot be read. This does not.
+    cache = settings.fetched_libraries(fingerprint)
+    fetched = (cache / name for name in glob.glob(f"*/{library_name()}", root_dir=cache))  # noqa: PTH207
     paths = (*PACKAGE.glob(library_name()), *sorted(fetched, reverse=True))
     return {path: _read(path) for path in paths}
 
@@ -70,7 +74,7 @@ def choose(
     fix = f"run `{remedies.FETCH}`; or, {rebuild}"
     raise NoLibrary(
         f"flash-attn has no kernels for the {gpu}",
-        *(refusals or ["This copy was installed without a kernel library."]),
+        *(refusals or [Installed.under().why_no_library()]),
         fix="correct or unset FLASH_ATTN_LIBRARY" if settings.library else fix,
     )
 

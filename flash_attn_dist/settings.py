@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,11 @@ FEATURES = (
     *("BACKWARD", "SPLIT", "LOCAL", "PAGEDKV", "APPENDKV", "VARLEN", "CLUSTER", "PACKGQA"),
     *("SOFTCAP", "DROPOUT", "ALIBI", "FP16", "FP8", "SM80"),
     *("HDIM64", "HDIM96", "HDIM128", "HDIM192", "HDIM256", "HDIMDIFF64", "HDIMDIFF192"),
+)
+# What follows the prefix in the variables of client libraries, Dockerfiles and launch scripts.
+_OTHER_TOOLS = re.compile(
+    r"FLASH_ATT(N|ENTION)|(\d_|V\d_)?(DETERMINISTIC|VERSION|AVAILABLE|ENABLED?|URL|WHEEL|DIR|PATH)"
+    r"|\w*(BRANCH|COMMIT|REPO|SHA|TAG|REF)|TRITON_AMD_(?!EN)\w+|CUTE_DSL_\w+"
 )
 
 
@@ -118,7 +124,7 @@ class Settings:
     )
 
     # Fetching and running
-    wheel_url = _optional("FLASH_ATTN_WHEEL_URL", str, "A release's mirror: a URL or a folder.")
+    wheel_url = _optional("FLASH_ATTN_WHEEL_URL", str, "A site or a release: a URL or a folder.")
     auto_fetch = _flag("FLASH_ATTN_AUTO_FETCH", "Let the first GPU call fetch a missing library.")
     library = _optional(
         "FLASH_ATTN_LIBRARY", values.path, "Load this library file, whatever its sources."
@@ -167,14 +173,14 @@ class Settings:
         return Settings(environ), problems
 
     def check(self) -> list[str]:
-        """Raise for any bad value; return a warning for each unknown FLASH_ATT* name."""
+        """Raise for any bad value; return a warning for each misspelt FLASH_ATT* name."""
         for setting in DECLARED.values():
             setting.read(self.environ)
-        ours = (name for name in sorted(self.environ) if name.upper().startswith("FLASH_ATT"))
         return [
-            f"{name} is not a setting and has no effect; did you mean {_nearest(name)}?"
-            for name in ours
-            if name not in NAMES
+            f"{name} is not a setting and has no effect; did you mean {meant}?"
+            for name in sorted(self.environ)
+            if name.upper().startswith("FLASH_ATT") and name not in NAMES
+            if (meant := _misspelt(name))
         ]
 
 
@@ -192,11 +198,30 @@ def reference_table() -> str:
     return "\n".join(["| Variable | Meaning |", "|---|---|", *lines])
 
 
-def _nearest(name: str) -> str:
-    """Compares what follows the prefix, since the two prefixes are easily mixed up."""
+def current_values(settings: Settings) -> str:
+    """The settings that are set, with passwords hidden, and the cache's folder."""
+    usable, problems = settings.without_bad_values()
+    lines = []
+    for setting in DECLARED.values():
+        used = setting.source(settings.environ)
+        for name in filter(settings.environ.get, setting.names):
+            remark = f"  (overridden by {used})" if used not in (None, name) else ""
+            lines.append(f"{name}={values.censor(settings.environ[name])}{remark}")
+    findings = [*(f"problem: {p}" for p in problems), *(f"warning: {w}" for w in usable.check())]
+    head = "Set here:" if lines else "None of these is set here."
+    return "\n".join([head, *lines, f"The cache is {usable.cache_dir}", *findings])
+
+
+def _misspelt(name: str) -> str | None:
+    """The setting that an unknown name probably means. One that is like none is another tool's.
+
+    This compares what follows the prefix, since the two prefixes are easily mixed up.
+    """
 
     def tail(full: str) -> str:
         return full.upper().removeprefix("FLASH_ATTENTION_").removeprefix("FLASH_ATTN_")
 
+    if _OTHER_TOOLS.fullmatch(tail(name)):
+        return None
     known = {tail(full): full for full in NAMES}
-    return known[difflib.get_close_matches(tail(name), known, n=1, cutoff=0)[0]]
+    return next((known[near] for near in difflib.get_close_matches(tail(name), known, 1)), None)

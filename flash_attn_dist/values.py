@@ -21,6 +21,11 @@ def unquote(text: str) -> str:
     return text
 
 
+def censor(message: str) -> str:
+    """A text without the password or the token of any URL in it."""
+    return re.sub(r"(?<=://)\S*(?=@)|(?<=\?)\S+", "***", message)
+
+
 def boolean(text: str) -> bool:
     if text.lower() not in _BOOLEANS:
         raise ValueError("one of " + ", ".join(_BOOLEANS))

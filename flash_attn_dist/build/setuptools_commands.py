@@ -16,6 +16,7 @@ from flash_attn_dist.build.compile import build_library
 from flash_attn_dist.build.plan import Plan
 from flash_attn_dist.build.survey import ROOT, current_plan, survey
 from flash_attn_dist.fingerprint import FINGERPRINT_FILE, PACKAGE, source_fingerprint
+from flash_attn_dist.formats.wheel import NO_KERNELS_TAG, build_tag
 from flash_attn_dist.record import library_name
 from flash_attn_dist.settings import Settings
 
@@ -59,7 +60,7 @@ class BuildLibrary(build_ext):
 
 
 class Wheel(bdist_wheel):
-    """One wheel serves every Python. Its build tag is the CUDA major."""
+    """One wheel serves every Python. Its build tag names the CUDA major, or says: no kernels."""
 
     def get_tag(self) -> tuple[str, str, str]:
         platform = super().get_tag()[2]
@@ -68,7 +69,9 @@ class Wheel(bdist_wheel):
     def run(self) -> None:
         plan = current_plan()
         if isinstance(plan, Plan):
-            self.build_number = str(plan.tools.toolkit.release[0])
+            self.build_number = build_tag(plan.tools.toolkit.release[0])
+        elif not survey().spec.pure:
+            self.build_number = NO_KERNELS_TAG
         super().run()
 
 

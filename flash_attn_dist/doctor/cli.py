@@ -8,15 +8,13 @@ import json
 from flash_attn_dist.doctor import report
 from flash_attn_dist.doctor.diagnosis import diagnose
 from flash_attn_dist.doctor.facts import gather
-from flash_attn_dist.fingerprint import PACKAGE
-from flash_attn_dist.formats.stamp import Stamp
 from flash_attn_dist.settings import Settings
 
 
 def _run(arguments: argparse.Namespace) -> int:
     settings, bad_values = Settings().without_bad_values()
     facts = gather(settings)
-    problems = [*bad_values, *diagnose(facts, settings, Stamp.under(PACKAGE.parent).url)]
+    problems = [*bad_values, *diagnose(facts, settings)]
     warnings = settings.check()
     if arguments.json:
         print(json.dumps(report.as_json(facts, problems, warnings), indent=2, default=str))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from flash_attn_dist import library, remedies
 from flash_attn_dist.device_code import OLDEST_SM, driver_objection
+from flash_attn_dist.doctor.clients import refusals
 from flash_attn_dist.doctor.facts import Facts
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.settings import Settings
@@ -112,13 +113,13 @@ def _call(facts: Facts, reinstall: str) -> Iterator[Problem]:
         )
 
 
-def diagnose(facts: Facts, settings: Settings, release_url: str | None) -> list[Problem]:
+def diagnose(facts: Facts, settings: Settings) -> list[Problem]:
     """A failed call is listed only if nothing else explains it."""
-    reinstall = remedies.reinstall(release_url)
+    reinstall = remedies.reinstall(facts.installed)
     causes = [
         *_torch(facts),
         *_install(facts, reinstall),
         *_damage(facts, reinstall),
         *_libraries(facts, settings, reinstall),
     ]
-    return causes or list(_call(facts, reinstall))
+    return [*(causes or _call(facts, reinstall)), *refusals(facts.gates, facts.installed, settings)]

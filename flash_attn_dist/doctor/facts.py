@@ -9,10 +9,12 @@ from pathlib import Path
 
 from flash_attn_dist import library
 from flash_attn_dist.build.toolkits import Toolkit, find_toolkits
+from flash_attn_dist.doctor.clients import Gate, find_gates
 from flash_attn_dist.doctor.copies import Copy, Damage, find_copies, find_damage, origins
 from flash_attn_dist.doctor.trial import Trial, run_trial
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
+from flash_attn_dist.installed import Installed
 from flash_attn_dist.machine import Machine, probe
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.settings import Settings
@@ -29,6 +31,8 @@ class Facts:
     origins: Mapping[str, Path] = field(default_factory=dict)
     damage: Sequence[Damage] = ()
     libraries: Mapping[Path, BuildRecord | Problem] = field(default_factory=dict)
+    installed: Installed = field(default_factory=Installed)
+    gates: Sequence[Gate] = ()
 
 
 def gather(settings: Settings) -> Facts:
@@ -45,4 +49,6 @@ def gather(settings: Settings) -> Facts:
         origins=found,
         damage=find_damage(PACKAGE.parent),
         libraries=libraries,
+        installed=Installed.under(),
+        gates=list(find_gates(sys.path)),
     )

@@ -56,7 +56,8 @@ def _rows(facts: Facts) -> dict[str, list[str]]:
         "nvcc": [f"{kit.version or 'broken'}, {kit.nvcc}" for kit in facts.toolkits],
         "torch": [_torch(facts.trial)],
         "flash-attn": [_copy(copy, index == 0) for index, copy in enumerate(facts.copies)],
-        "library": [line for item in facts.libraries.items() for line in _library(*item)],
+        "library": [line for item in facts.libraries.items() for line in _library(*item)]
+        or [f"none. {facts.installed.why_no_library()}"],
         "attention": [_call(facts.trial)],
     }
 

@@ -37,5 +37,5 @@ def run_trial(disabled: Set[str]) -> Trial:
         trial = Trial(**json.loads(report.read_text())) if report.exists() else Trial()
     if trial.backend or trial.failure:
         return trial
-    last_words = output.strip().rpartition("\n")[2]
-    return replace(trial, failure=f"Python crashed. {last_words}".strip())
+    last_line = output.strip().rpartition("\n")[2]
+    return replace(trial, failure=f"Python crashed. {last_line}".strip())

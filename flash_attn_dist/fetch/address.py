@@ -34,11 +34,6 @@ class Url:
         return f"{self.base}/{quote(name)}" + (self.query and f"?{self.query}")
 
 
-def censor(message: str) -> str:
-    """A library's message without the password or the token of any URL in it."""
-    return re.sub(r"(?<=://)\S*(?=@)|(?<=\?)\S+", "***", message)
-
-
 def parse_address(text: str) -> Url | Path:
     scheme = text.partition("://")[0].lower() if "://" in text else ""
     if scheme in ("http", "https"):

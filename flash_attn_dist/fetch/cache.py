@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -17,17 +19,43 @@ from flash_attn_dist.terminal import progress
 LOCK_SECONDS = 600
 
 
-def provide(path: Path, is_sound: Callable[[Path], bool], write: Callable[[Path], object]) -> Path:
-    """Makes sure of a sound file at `path`. One process writes it, under another name at first.
+def _has_locks(folder: Path) -> bool:
+    """Lustre and NFS may have none. filelock then raises, or takes every lock to be held."""
+    private = folder / f".lock.{uuid.uuid4().hex}"
+    try:
+        with FileLock(private, timeout=0):
+            return True
+    except (OSError, NotImplementedError):  # Timeout is an OSError
+        return False
+    finally:
+        private.unlink(missing_ok=True)
 
-    The system releases the lock of a process that is killed.
+
+@contextmanager
+def _partial_file(path: Path) -> Iterator[Path]:
+    """A name beside `path` that no other process writes to.
+
+    Under a lock it is always the same, so a download resumes. The system releases the lock of a
+    process that is killed. With no locks, each process writes a file of its own.
     """
+    if _has_locks(path.parent):
+        with FileLock(path.with_name(".lock"), timeout=LOCK_SECONDS):
+            yield path.with_name(f"{path.name}.part")
+        return
+    private = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.part")
+    try:
+        yield private
+    finally:
+        private.unlink(missing_ok=True)
+
+
+def provide(path: Path, is_sound: Callable[[Path], bool], write: Callable[[Path], object]) -> Path:
+    """Makes sure of a sound file at `path`. It is written under another name at first."""
     try:
         if not is_sound(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_name(".lock"), timeout=LOCK_SECONDS):
+            with _partial_file(path) as partial:
                 if not is_sound(path):  # unless another rank has just written it
-                    partial = path.with_name(f"{path.name}.part")
                     write(partial)
                     partial.replace(path)
         return path

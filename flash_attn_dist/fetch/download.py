@@ -16,7 +16,8 @@ from requests.adapters import HTTPAdapter
 from requests.auth import HTTPBasicAuth
 
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch.address import Url, censor
+from flash_attn_dist.fetch.address import Url
+from flash_attn_dist.values import censor
 
 _CHUNK = 1 << 16
 _OTHER_WAYS = (

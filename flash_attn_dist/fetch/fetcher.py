@@ -23,6 +23,8 @@ from flash_attn_dist.record import library_name
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.terminal import say
 
+_ARM_ONLY = (87, 88, 101, 110, 121)  # GPUs that share a chip with an Arm processor
+
 
 class NoWheel(NoLibrary):
     def __init__(self, origin: Origin, choice: Choice) -> None:
@@ -74,6 +76,8 @@ def prebuilt_wheel(
     except NoOrigin as nowhere:
         say(f"no prebuilt wheel: {nowhere.what}")
         return None
+    # Images list Jetson boards among their targets on every platform.
+    targets = tuple(sm for sm in targets if machine.arch == "aarch64" or sm not in _ARM_ONLY)
     build = Build(settings.wheel_version, wheel_sources(root), targets, disabled)
     # A list of targets may describe other machines than this one.
     gpus = () if targets else machine.gpus

@@ -11,13 +11,13 @@ from typing import Any
 
 from packaging.utils import parse_wheel_filename
 
+from flash_attn_dist.formats.wheel import MAX_FILE_BYTES
 from flash_attn_dist.machine import minimum_driver
 from flash_attn_dist.record import BuildRecord
 
 NAME = "manifest.json"
 FORMAT = 1
 MAX_MANIFEST_BYTES = 1 << 20
-MAX_FILE_BYTES = 1 << 30
 
 # No separator, drive or leading dot: such a name stays in its folder on every system.
 _PLAIN_NAME = r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,199}"

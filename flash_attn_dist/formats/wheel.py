@@ -1,4 +1,4 @@
-"""Reads a wheel without trusting it."""
+"""A wheel: its build tag, and reading one without trusting it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,16 @@ import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
 
-from flash_attn_dist.formats.manifest import MAX_FILE_BYTES
 from flash_attn_dist.record import library_name
 
+MAX_FILE_BYTES = 1 << 30
+NO_KERNELS_TAG = "0nokernels"  # of a wheel built under FLASH_ATTENTION_SKIP_CUDA_BUILD
 _LIBRARIES = tuple(f"flash_attn_dist/{library_name(system)}" for system in ("linux", "win32"))
+
+
+def build_tag(cuda_major: int) -> str:
+    """Like "88cu12". Installers take the highest, so the CUDA that runs on more drivers wins."""
+    return f"{100 - cuda_major}cu{cuda_major}"
 
 
 def leaves_folder(name: str) -> bool:

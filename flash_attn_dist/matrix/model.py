@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from flash_attn_dist import VERSION
 from flash_attn_dist.formats.systems import System
+from flash_attn_dist.formats.wheel import build_tag
 
 ROCM = "rocm"
 LOCAL = "local"  # the wheel for one machine, which no matrix lists
@@ -32,8 +33,10 @@ class WheelSpec:
 
     @property
     def file(self) -> str:
-        tags = f"{self.cuda_major}-py3-none-{self.system.tag}" if self.system else "py3-none-any"
-        return f"flash_attn-{VERSION}-{tags}.whl"
+        if self.system is None:
+            return f"flash_attn-{VERSION}-py3-none-any.whl"
+        build = build_tag(int(self.cuda_major))
+        return f"flash_attn-{VERSION}-{build}-py3-none-{self.system.tag}.whl"
 
     def covers(self, cuda: str, os: str) -> bool:
         return (self.system is None or self.system.name == os) and selects(self.serves, cuda)

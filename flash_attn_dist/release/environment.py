@@ -12,9 +12,13 @@ from flash_attn_dist.settings import DECLARED, DISABLE_PREFIX, NAMES
 
 ALWAYS = {"FLASH_ATTENTION_FORCE_BUILD": "1", "SOURCE_DATE_EPOCH": str(EPOCH)}
 
-# These say how a build runs and where its parts lie, but not what it makes.
-_HARMLESS = ("max_jobs", "nvcc_threads", "launcher", "cache_setting", "cutlass_dir")
-_SHAPING = {*NAMES, "NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "LD_RUN_PATH"} - {
+# These say how a build runs, but not what it makes.
+_HARMLESS = ("max_jobs", "nvcc_threads", "launcher", "cache_setting")
+_COMPILER_VARIABLES = (
+    *("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN", "CL"),
+    *("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH", "LD_RUN_PATH"),
+)
+_SHAPING = {*NAMES, *_COMPILER_VARIABLES} - {
     name for setting in _HARMLESS for name in DECLARED[setting].names
 }
 

@@ -26,7 +26,7 @@ AMD = machine(amd_gpus=("gfx1100",))
 
 
 def problems(**changes):
-    found = diagnose(replace(HEALTHY, **changes), Settings({}), "https://example.org/v1/")
+    found = diagnose(replace(HEALTHY, **changes), Settings({}))
     assert all(problem.fix for problem in found)
     return "\n".join(map(str, found))
 
@@ -63,7 +63,7 @@ def test_healthy_installs(changes):
         ({"machine": machine(), "trial": ON_CPU, "fingerprint": "newer"}, "other sources"),
         ({"trial": replace(WORKED, error=float("nan"))}, "the hopper backend is wrong"),
         ({"trial": replace(WORKED, failure="Problem: no\nfix: do this")}, "no\nfix: do this"),
-        ({"copies": []}, f"flash-attn=={VERSION} --extra-index-url https://example.org/v1/cu12"),
+        ({"copies": []}, "not installed\nfix: in this release's source folder"),
         ({"copies": [replace(OURS, versions=("2.8.3", VERSION))]}, "pip uninstall -y flash-attn"),
         ({"origins": {"flash_attn_2_cuda": Path("/site/flash_attn_2_cuda.so")}}, "hides ours"),
     ],

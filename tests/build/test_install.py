@@ -85,7 +85,7 @@ def test_row_10_setup_py(run, toy, fake_cuda, tmp_path):
 
     run(*setup, "bdist_wheel", cwd=toy, FLASH_ATTN_LOCAL_VERSION="mine")
     [wheel] = (toy / "dist").iterdir()
-    assert wheel.name.startswith(f"flash_attn-{VERSION}.mine-12-py3-none-linux_")
+    assert wheel.name.startswith(f"flash_attn-{VERSION}.mine-88cu12-py3-none-linux_")
     assert "flash_attn_dist/libflash_attn.so" in names_in(wheel)
 
 
@@ -99,7 +99,8 @@ def test_row_21_a_pure_wheel_needs_no_tools_and_takes_no_stale_library(
     (toy / "build/lib").symlink_to(next((toy / "build").glob("lib.*")))
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", toy, PATH="", **setting)
     [wheel] = (toy / "dist").iterdir()
-    assert wheel.name == f"flash_attn-{VERSION}-py3-none-any.whl"
+    build_tag = "" if "BUILD_TARGET" in setting else "-0nokernels"
+    assert wheel.name == f"flash_attn-{VERSION}{build_tag}-py3-none-any.whl"
     assert "flash_attn_dist/fingerprint.txt" in names_in(wheel)
     assert "flash_attn_dist/libflash_attn.so" not in names_in(wheel)
 

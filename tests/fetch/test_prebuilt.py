@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from flash_attn_dist.build.spec import make_spec
 from flash_attn_dist.fetch.fetcher import prebuilt_wheel
 from flash_attn_dist.formats import stamp
 from flash_attn_dist.formats.stamp import Stamp
@@ -53,3 +54,12 @@ def test_an_edit_means_compile_but_other_line_endings_do_not(tree, wheel, prebui
     (tree / name).write_bytes(content + b"\n")
     assert prebuilt(wheel.parent) is None
     assert f"passed over {wheel.name}: it was" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("arch", "taken"), [("x86_64", True), ("aarch64", False)])
+def test_row_27_a_gpu_that_the_platform_cannot_have_is_no_veto(tree, wheel, settings, arch, taken):
+    image = settings(wheel.parent, TORCH_CUDA_ARCH_LIST="6.0 7.0 7.5 8.0 8.6 8.7 9.0+PTX")
+    machine = Machine(arch=arch)
+    targets = make_spec(machine, image).required
+    assert 87 in targets  # which the wheel has no code for
+    assert bool(prebuilt_wheel(tree, machine, image, targets, frozenset())) == taken

@@ -1,11 +1,14 @@
 """Several processes, one cache, and a disk that fills or cannot be written."""
 
+import errno
 import json
 import os
 import subprocess
 import sys
 import tempfile
 import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -107,3 +110,16 @@ def test_the_first_gpu_call_may_fetch_what_the_loader_then_finds(wheel, settings
     found = find_library(gpu, None, settings(wheel.parent, FLASH_ATTN_AUTO_FETCH="1"))
     assert found.record == RECORD
     assert find_library(gpu, None, settings("")) == found
+
+
+@pytest.mark.parametrize("code", ["ENOSYS", "ENOLCK", "EOPNOTSUPP"])
+def test_row_29_a_file_system_without_locks(host, wheel, fetch, cached, monkeypatch, code):
+    def flock(*_):
+        raise OSError(getattr(errno, code), code)
+
+    monkeypatch.setattr("fcntl.flock", flock)
+    monkeypatch.setattr(wheel_cache, "LOCK_SECONDS", 20)
+    with warnings.catch_warnings(), ThreadPoolExecutor(4) as ranks:
+        warnings.simplefilter("ignore")  # a newer filelock warns, and uses another kind of lock
+        assert list(ranks.map(fetch, [host.url] * 4)) == [library()] * 4
+    assert cached() == [wheel.name, "libflash_attn.so"]

@@ -28,7 +28,7 @@ def test_the_build_makes_what_the_matrix_says_on_any_machine(matrix):
 def test_windows_takes_nvcc_from_conda_and_leaves_the_host_compiler_to_msvc(matrix):
     spec = matrix.wheel("cu13-windows-x86_64")
     tools = toolchain(spec)
-    assert spec.file.endswith("-13-py3-none-win_amd64.whl")
+    assert spec.file.endswith("-87cu13-py3-none-win_amd64.whl")
     assert wheel_settings(spec)["FLASH_ATTN_PLATFORM_TAG"] == "win_amd64"
     assert tools.packages == ["cuda-nvcc-impl=13.0.88"]
     assert tools.settings == {"CUDA_HOME": str(tools.prefix / "Library")}
