@@ -16,6 +16,11 @@ def sm_of(target: str) -> int:
     return int(target.rstrip("af"))
 
 
+def can_have(arch: str, sm: int) -> bool:
+    """Whether a machine with this processor can have this GPU. A Tegra is part of an Arm chip."""
+    return arch == "aarch64" or sm not in _TEGRA
+
+
 def cubin_runs_on(target: str, sm: int) -> bool:
     """Whether a cubin for `target`, such as "80", "90a" or "100f", runs on this capability."""
     built = sm_of(target)

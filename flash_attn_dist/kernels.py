@@ -1,120 +1,173 @@
-"""Which kernels exist, which source makes each, and which build flag leaves it out."""
+"""The families of kernels: their sources, targets and sizes, and what each build flag removes."""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Iterator, Set
+from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
 
 
-class Code(enum.Enum):
-    """The GPU code that a source is compiled to."""
+@dataclass(frozen=True)
+class Code:
+    """The GPUs that a source is compiled for."""
 
-    HOST = "host"  # none
-    PORTABLE = "portable"  # every target, all from compute_80
-    PDL = "pdl"  # every target; sm_90 and later from compute_90, for programmatic dependent launch
-    HOPPER = "hopper"  # sm_90a alone
+    # Each GPU's cubin comes from the newest of these virtual architectures that it has. One pass of
+    # nvcc's front end, which is most of the time, serves all cubins of one.
+    virtuals: tuple[int, ...]
+    exclusive: bool = False  # no later GPU runs it, so it has no PTX
+    suffix: str = ""  # "a" for instructions that only this architecture has
+
+    def serves(self, sm: int) -> bool:
+        return sm in self.virtuals if self.exclusive else sm >= min(self.virtuals)
+
+    def virtual(self, sm: int) -> int:
+        return max(virtual for virtual in self.virtuals if virtual <= sm)
+
+
+PORTABLE = Code((80,))
+PDL = Code((80, 90))  # compute_90 brings programmatic dependent launch
+HOPPER = Code((90,), exclusive=True, suffix="a")
+
+
+@dataclass(frozen=True)
+class Source:
+    """FOLDER/NAME.cu, compiled once for each size, with every element type in one run.
+
+    Parsing CuTe costs more than a kernel does, so finer units would lengthen the build.
+    """
+
+    name: str
+    flag: str = ""  # leaves the file out
+    modified: bool = True  # whether it has variants for modified scores
+    fp8: tuple[int, ...] = ()  # the head sizes that have e4m3 too
+    code: Code | None = None  # if not the family's
+    sizes: tuple[tuple[int, int], ...] = ()  # if not the family's
+
+
+@dataclass(frozen=True)
+class Family:
+    folder: str  # under csrc
+    code: Code
+    sizes: tuple[tuple[int, int], ...]  # classes of head size and value size
+    modifiers: tuple[str, ...]  # flags that, all together, leave out the modified variants
+    sources: tuple[Source, ...]
+    elements: tuple[str, ...] = ("bf16", "fp16")
+    hot: bool = False  # FLASH_ATTN_CHECK_KERNELS lets only its modified variants spill
+
+
+_SIZES = tuple((size, size) for size in (64, 96, 128, 192, 256))
+_BACKWARD = Source("backward", flag="BACKWARD")
+_ELEMENT_FLAGS = {"fp16": "FP16", "e4m3": "FP8"}
+
+FAMILIES = (
+    Family(
+        folder="hopper",
+        code=HOPPER,
+        sizes=(*_SIZES, (192, 128)),
+        modifiers=("SOFTCAP",),
+        sources=(_BACKWARD, Source("forward", fp8=(64, 128, 256))),
+        hot=True,
+    ),
+    Family(
+        folder="portable",
+        code=PORTABLE,
+        sizes=_SIZES,
+        modifiers=("SOFTCAP", "ALIBI", "DROPOUT"),
+        sources=(_BACKWARD, Source("forward"), Source("decode", modified=False, code=PDL)),
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What the kernels of a source are specialised on: Variant in csrc/shared/instances.cuh."""
+
+    family: Family
+    source: Source
+    head_dim: int
+    value_dim: int
+    element: str
+    modified: bool
+
+    @property
+    def stem(self) -> str:
+        return f"{self.family.folder}_{self.source.name}"
+
+    @property
+    def code(self) -> Code:
+        return self.source.code or self.family.code
+
+    @property
+    def size(self) -> str:
+        return f"d{self.head_dim}" + f"v{self.value_dim}" * (self.value_dim != self.head_dim)
+
+    @property
+    def name(self) -> str:
+        return f"{self.stem}_{self.element}_{self.size}" + "_modified" * self.modified
+
+    def removed_by(self, disabled: Set[str]) -> list[str]:
+        """Those of the FLASH_ATTENTION_DISABLE_ suffixes in `disabled` that leave it out."""
+        flags = [self.source.flag, _ELEMENT_FLAGS.get(self.element, ""), f"HDIM{self.head_dim}"]
+        if self.value_dim != self.head_dim:
+            flags.append(f"HDIMDIFF{self.head_dim}")
+        if self.modified and disabled >= set(self.family.modifiers):
+            flags += self.family.modifiers
+        return [flag for flag in flags if flag in disabled]
 
 
 @dataclass(frozen=True)
 class Unit:
-    """One run of the compiler: `source` (under csrc) with `defines`."""
+    """One run of nvcc: `source` (under csrc) with `defines`."""
 
     name: str
     source: str
     code: Code
     defines: tuple[str, ...] = ()
-    kernels: tuple[str, ...] = ()
+    kernels: tuple[str, ...] = ()  # the names of its variants
+    hot: bool = False
 
 
-_HEAD_SIZES = (64, 96, 128, 192, 256)
-_FP8_HEAD_SIZES = (64, 128, 256)
-_ELEMENT_FLAGS = {"bf16": None, "fp16": "FP16", "e4m3": "FP8"}
-_MODIFIER_FLAGS = frozenset({"SOFTCAP", "ALIBI", "DROPOUT"})
+SUPPORT = Unit("support", "support/support.cu", PDL, kernels=("support",))
 
 
-@dataclass(frozen=True)
-class _Source:
-    """A file that is compiled once for each head size class, with every element type in one run.
-
-    Parsing CuTe costs more than a kernel does, so finer units would lengthen the build.
-    """
-
-    path: str
-    code: Code
-    flag: str | None = None  # leaves the file out
-    modifiers: frozenset[str] = frozenset()  # all together leave out the "modified" variant
-    fp8: bool = False
-
-    def sizes(self) -> list[tuple[int, int]]:
-        narrow_value = [(192, 128)] if self.code is Code.HOPPER else []
-        return [(size, size) for size in _HEAD_SIZES] + narrow_value
-
-    def elements(self, size: int) -> list[str]:
-        return ["bf16", "fp16", *(["e4m3"] if self.fp8 and size in _FP8_HEAD_SIZES else [])]
+def _variants_of(family: Family, source: Source) -> Iterator[Variant]:
+    for head_dim, value_dim in source.sizes or family.sizes:
+        fp8 = ["e4m3"] if head_dim == value_dim and head_dim in source.fp8 else []
+        for element in (*family.elements, *fp8):
+            for modified in (False, True) if source.modified else (False,):
+                yield Variant(family, source, head_dim, value_dim, element, modified)
 
 
-_SOURCES = (
-    _Source("portable/backward.cu", Code.PORTABLE, "BACKWARD", _MODIFIER_FLAGS),
-    _Source("hopper/backward.cu", Code.HOPPER, "BACKWARD", frozenset({"SOFTCAP"})),
-    _Source("hopper/forward.cu", Code.HOPPER, modifiers=frozenset({"SOFTCAP"}), fp8=True),
-    _Source("portable/forward.cu", Code.PORTABLE, modifiers=_MODIFIER_FLAGS),
-    _Source("portable/decode.cu", Code.PDL),
-)
-_HOST_SOURCES = (
-    "api",
-    "backward",
-    "device",
-    "forward",
-    "pass",
-    "registry",
-    "tensor_map",
-    "validate",
-)
+def variants(targets: Collection[int]) -> list[Variant]:
+    """All that a build for these GPUs has if no flag is set."""
+    every = (v for f in FAMILIES for source in f.sources for v in _variants_of(f, source))
+    return [variant for variant in every if any(map(variant.code.serves, targets))]
 
 
-def _instances(source: _Source, disabled: Set[str]) -> Iterator[Unit]:
-    modified = not disabled >= source.modifiers
-    stem = source.path.removesuffix(".cu").replace("/", "_")
-    for dim, value_dim in source.sizes():
-        narrow = value_dim != dim
-        if {source.flag, f"HDIM{dim}", f"HDIMDIFF{dim}" if narrow else None} & disabled:
-            continue
-        size = f"d{dim}v{value_dim}" if narrow else f"d{dim}"
-        elements = [e for e in source.elements(dim) if _ELEMENT_FLAGS[e] not in disabled]
-        defines = (
-            f"FA_HEAD_DIM={dim}",
-            f"FA_VALUE_DIM={value_dim}",
-            f"FA_MODIFIED={modified:d}",
-            *(f"FA_WITH_{element.upper()}" for element in elements),
-        )
-        variants = ("", "_modified") if modified else ("",)
-        kernels = tuple(f"{stem}_{e}_{size}{variant}" for e in elements for variant in variants)
-        yield Unit(f"{stem}_{size}", source.path, source.code, defines, kernels)
-
-
-def _kernel_units(disabled: Set[str], hopper: bool) -> list[Unit]:
-    sources = (source for source in _SOURCES if hopper or source.code is not Code.HOPPER)
-    return [unit for source in sources for unit in _instances(source, disabled)]
-
-
-def effective_flags(disabled: Set[str], hopper: bool) -> frozenset[str]:
-    """Those of the FLASH_ATTENTION_DISABLE_ suffixes in `disabled` that leave out a kernel.
+def effective_flags(disabled: Set[str], targets: Collection[int]) -> frozenset[str]:
+    """Those of the flags that leave out a kernel.
 
     The others save nothing, and their features stay. SM80 concerns targets, not kernels.
     """
-    everything = _kernel_units(set(), hopper)
-    alone = {flag for flag in disabled if _kernel_units({flag}, hopper) != everything}
-    return frozenset(alone | (_MODIFIER_FLAGS if disabled >= _MODIFIER_FLAGS else set()))
+    return frozenset(flag for variant in variants(targets) for flag in variant.removed_by(disabled))
 
 
-def units(disabled: Set[str], hopper: bool) -> list[Unit]:
-    """Everything to compile, slowest first. `hopper` says whether sm_90a is among the targets."""
-    left_out = "".join(f"{flag}_" for flag in sorted(effective_flags(disabled, hopper)))
-    defines = {"registry": (f"FA_DISABLED=_{left_out}",)}
-    host = [
-        Unit(f"host_{name}", f"host/{name}.cpp", Code.HOST, defines.get(name, ()))
-        for name in _HOST_SOURCES
-    ]
-    support = Unit("support", "support/support.cu", Code.PDL, kernels=("support",))
-    return [*_kernel_units(disabled, hopper), support, *host]
+def _unit(name: str, kept: list[Variant]) -> Unit:
+    first = kept[0]
+    defines = (
+        f"FA_HEAD_DIM={first.head_dim}",
+        f"FA_VALUE_DIM={first.value_dim}",
+        f"FA_MODIFIED={any(variant.modified for variant in kept):d}",
+        *dict.fromkeys(f"FA_WITH_{variant.element.upper()}" for variant in kept),
+    )
+    source = f"{first.family.folder}/{first.source.name}.cu"
+    names = tuple(variant.name for variant in kept)
+    return Unit(name, source, first.code, defines, names, first.family.hot)
+
+
+def units(disabled: Set[str], targets: Collection[int]) -> list[Unit]:
+    """Everything for nvcc to compile."""
+    groups: dict[str, list[Variant]] = {}
+    for variant in variants(targets):
+        if not variant.removed_by(disabled):
+            groups.setdefault(f"{variant.stem}_{variant.size}", []).append(variant)
+    return [*(_unit(name, kept) for name, kept in groups.items()), SUPPORT]

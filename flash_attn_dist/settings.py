@@ -119,9 +119,12 @@ class Settings:
         values.matching(r"[a-z0-9_]+", "a wheel platform tag, such as manylinux_2_28_aarch64"),
         "The wheel's platform, for release and cross builds.",
     )
-    cudart_dir = _optional(
-        "FLASH_ATTN_CUDART_DIR", values.path, "Holds a cross build's `libcudart_static.a`."
+    gpu_code_dir = _optional(
+        "FLASH_ATTN_GPU_CODE_DIR",
+        values.path,
+        "Take this GPU code, and compile only the host code.",
     )
+    cudart_dir = _optional("FLASH_ATTN_CUDART_DIR", values.path, "No effect: no runtime is linked.")
 
     # Fetching and running
     wheel_url = _optional("FLASH_ATTN_WHEEL_URL", str, "A site or a release: a URL or a folder.")

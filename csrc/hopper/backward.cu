@@ -11,11 +11,11 @@ struct BackwardKernels {
     constexpr bool kWide = V::kHeadDim > 128;
     using Queries = BackwardQueries<V>;
     using Keys = std::conditional_t<kWide, BackwardWideKeys<V>, BackwardKeys<V, false>>;
-    add_kernel<Queries>(Role::kHopperBackwardQueries, backward_queries<Queries>);
-    add_kernel<Keys>(Role::kHopperBackwardKeys, backward_keys<Keys>);
+    instantiate(backward_queries<Queries>);
+    instantiate(backward_keys<Keys>);
     if constexpr (!kWide && !V::kModified) {
       using Fused = BackwardKeys<V, true>;
-      add_kernel<Fused>(Role::kHopperBackwardFused, backward_keys<Fused>);
+      instantiate(backward_keys<Fused>);
     }
   }
 };

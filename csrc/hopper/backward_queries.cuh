@@ -127,6 +127,7 @@ template <class C>
 __global__ __launch_bounds__(C::kThreads,
                              1) void backward_queries(const __grid_constant__ BackwardParams params,
                                                       const __grid_constant__ TensorMaps maps) {
+  describe_kernel<C, Role::kHopperBackwardQueries>();
   auto& shared = shared_storage<typename C::Storage>();
   if (threadIdx.x == 0) shared.initialise();
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.out);

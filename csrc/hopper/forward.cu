@@ -281,6 +281,7 @@ template <class C>
 __global__ __launch_bounds__(C::kThreads,
                              1) void forward(const __grid_constant__ ForwardParams params,
                                              const __grid_constant__ TensorMaps maps) {
+  describe_kernel<C, Role::kHopperForward>();
   auto& shared = shared_storage<typename C::Storage>();
   if (threadIdx.x == 0) shared.initialise(C::kTakesTransposed && params.transposed_v.data);
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v);
@@ -295,12 +296,12 @@ __global__ __launch_bounds__(C::kThreads,
 template <class V>
 struct ForwardKernels {
   static void add() {
-    add_kernel<Forward<V>>(Role::kHopperForward, forward<Forward<V>>);
+    instantiate(forward<Forward<V>>);
     if constexpr (has_tall_tile(V::kHeadDim) && !Forward<V>::kFp8 && !V::kModified) {
-      add_kernel<Forward<V, true>>(Role::kHopperForward, forward<Forward<V, true>>);
+      instantiate(forward<Forward<V, true>>);
     }
     if constexpr (Forward<V>::kTakesTransposed && !V::kModified) {
-      add_kernel<TransposeValues<V>>(Role::kHopperTranspose, transpose_ahead<TransposeValues<V>>);
+      instantiate(transpose_ahead<TransposeValues<V>>);
     }
   }
 };

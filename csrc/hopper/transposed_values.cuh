@@ -33,6 +33,7 @@ struct TransposeValues : V {
 template <class C>
 __global__ __launch_bounds__(C::kThreads) void transpose_ahead(
     const __grid_constant__ ForwardParams params, const __grid_constant__ TensorMaps maps) {
+  describe_kernel<C, Role::kHopperTranspose>();
   constexpr int kDim = C::kValueDim;
   auto& shared = shared_storage<typename C::Storage>();
   const Problem& p = params.problem;

@@ -18,6 +18,7 @@ struct BackwardWideKeys : V {
   using T = typename V::Element;
   static constexpr int kQueries = 64, kKeys = 64, kThreads = 384;
   static constexpr int kStages = V::kHeadDim <= 192 ? 3 : 2;
+  static constexpr bool kFused = false;
 
   struct Storage {
     // In register order: each thread reads what its counterpart wrote.

@@ -1,5 +1,6 @@
 // The exported functions: validate, plan, launch, and turn failures into statuses.
 #include <exception>
+#include <string_view>
 
 #include "host/backward.h"
 #include "host/error.h"
@@ -9,17 +10,22 @@
 namespace fa {
 namespace {
 
-thread_local std::string last_error;
+// Not a string: MinGW's destructors of thread_local objects are unsafe in a DLL.
+thread_local char last_error[512];
+
+void set_last_error(std::string_view message) {
+  last_error[message.copy(last_error, sizeof last_error - 1)] = '\0';
+}
 
 template <class Body>
 int guarded(Body body) noexcept {
   try {
     return body();
   } catch (const Failure& failure) {
-    last_error = failure.message;
+    set_last_error(failure.message);
     return failure.status;
   } catch (const std::exception& error) {
-    last_error = error.what();
+    set_last_error(error.what());
     return FA_CUDA_ERROR;
   }
 }
@@ -55,7 +61,7 @@ const char* fa_kernel_names() {
   return names.c_str();
 }
 
-const char* fa_last_error() { return fa::last_error.c_str(); }
+const char* fa_last_error() { return fa::last_error; }
 
 int fa_plan_forward(const fa_forward_call* call, fa_plan* plan) {
   return fa::plan<fa::ForwardPass>(*call, *plan);

@@ -8,7 +8,7 @@
 namespace fa {
 
 BackwardPass::BackwardPass(const fa_backward_call& call, void* workspace)
-    : Pass(call.attention, true, workspace) {
+    : Pass(call.attention, workspace) {
   hopper_ = hopper_serves(Role::kHopperBackwardKeys);
   if (!hopper_) {
     main_ = &find_kernel(Role::kPortableBackwardKeys, needs_);

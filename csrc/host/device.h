@@ -1,38 +1,22 @@
-// What is known of a GPU, and launching on it.
+// What is known of a GPU.
 #pragma once
 
-#include <initializer_list>
+#include <cstdint>
 
-#include "host/registry.h"
+#include "host/driver.h"
 
 namespace fa {
 
+inline constexpr int kMaxDevices = 64;
+
 struct Device {
   int index;
+  cu::Device handle;
   int sm;  // 90 for compute capability 9.0
-  int multiprocessors, shared_bytes_per_block;
-  bool overlaps_launches;
+  int multiprocessors, shared_bytes_per_block, l2_bytes;
+  bool has_pdl;  // whether the driver can capture a programmatic dependent launch in a graph
 };
 
 const Device& find_device(int64_t index);
-
-// Makes a device current for its own lifetime, and launches kernels on one of its streams.
-class Launcher {
- public:
-  Launcher(const Device& device, void* stream);
-  ~Launcher();
-  Launcher(const Launcher&) = delete;
-  Launcher& operator=(const Launcher&) = delete;
-
-  // With `overlap`, the kernel may start before the previous one ends, if it was compiled to wait.
-  void launch(const Entry& kernel, int blocks, std::initializer_list<const void*> arguments,
-              bool overlap = true) const;
-  void zero(void* start, int64_t bytes) const;
-
- private:
-  const Device& device_;
-  void* stream_;
-  int previous_;
-};
 
 }  // namespace fa

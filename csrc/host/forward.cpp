@@ -10,7 +10,7 @@
 namespace fa {
 
 ForwardPass::ForwardPass(const fa_forward_call& call, void* workspace)
-    : Pass(call.attention, false, workspace), call_(call) {
+    : Pass(call.attention, workspace), call_(call) {
   describe_cache();
   if (call.append) plan_append(*call.append);
   // TMA copies whole boxes of a page, and a left pad may end inside one.

@@ -73,7 +73,7 @@ int checked_count(int64_t count) {
   return int(count);
 }
 
-Pass::Pass(const fa_attention& call, bool backward, void* workspace)
+Pass::Pass(const fa_attention& call, void* workspace)
     : attention_(call),
       device_(find_device(call.device)),
       problem_(to_problem(call)),
@@ -88,7 +88,6 @@ Pass::Pass(const fa_attention& call, bool backward, void* workspace)
       arena_(workspace) {
   require(call.family != FA_HOPPER || device_.sm == 90,
           "the hopper kernels need a GPU of compute capability 9.0; unset FLASH_ATTN_BACKEND");
-  require_built(call, needs_, backward);
 }
 
 fa_plan Pass::plan() const {
@@ -99,7 +98,7 @@ fa_plan Pass::plan() const {
 bool Pass::hopper_serves(Role role) const {
   if (device_.sm != 90 || only_portable_serves(attention_)) return false;
   return attention_.family == FA_HOPPER ||
-         (attention_.family == FA_AUTO && try_kernel(role, needs_));
+         (attention_.family == FA_AUTO && is_targeted(role, needs_));
 }
 
 bool Pass::uneven() const {

@@ -1,7 +1,7 @@
 // What planning a forward and a backward pass have in common.
 #pragma once
 
-#include "host/device.h"
+#include "host/launcher.h"
 #include "shared/params.h"
 
 namespace fa {
@@ -39,7 +39,7 @@ class Pass {
   fa_plan plan() const;
 
  protected:
-  Pass(const fa_attention& call, bool backward, void* workspace);
+  Pass(const fa_attention& call, void* workspace);
 
   // Whether the Hopper family can take this call, with a kernel in this role.
   bool hopper_serves(Role role) const;

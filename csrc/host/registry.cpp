@@ -1,100 +1,82 @@
 #include "host/registry.h"
 
 #include <array>
-#include <list>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 #include "host/error.h"
 
 namespace fa {
 namespace {
 
-constexpr std::array kRoleNames = {"portable_forward",
-                                   "portable_decode",
-                                   "portable_backward_keys",
-                                   "portable_backward_queries",
-                                   "hopper_forward",
-                                   "hopper_transpose",
-                                   "hopper_backward_fused",
-                                   "hopper_backward_keys",
-                                   "hopper_backward_queries",
-                                   "zero_counter",
-                                   "append",
-                                   "merge",
-                                   "backward_prepare",
-                                   "convert"};
-static_assert(kRoleNames.size() == size_t(Role::kConvert) + 1, "Each role has a name.");
+#define FA_ROLE_NAME(role, name) name,
+constexpr std::array kRoleNames = {FA_ROLES(FA_ROLE_NAME)};
+#undef FA_ROLE_NAME
 constexpr std::array kElementNames = {"fp16", "bf16", "e4m3"};
 
-std::list<Entry>& entries(Role role, fa_element element) {
-  static std::list<Entry> all[kRoleNames.size()][kElementNames.size()];
-  return all[size_t(role)][element];
+using Index = std::array<std::array<std::vector<Entry>, kElementNames.size()>, kRoleNames.size()>;
+
+std::string name_of(const Kernel& kernel) {
+  using std::to_string;
+  std::string name = std::string(kRoleNames[size_t(kernel.role)]) + '_' +
+                     kElementNames[kernel.element] + "_d" + to_string(kernel.head_dim);
+  if (kernel.value_dim != kernel.head_dim) name += 'v' + to_string(kernel.value_dim);
+  if (kernel.modified) name += "_modified";
+  return name + '_' + to_string(kernel.queries) + 'x' + to_string(kernel.keys);
 }
 
-// The build joins with underscores the flags that left out a kernel: _FP16_HDIM64_.
-#define FA_QUOTE(words) #words
-#define FA_TEXT(macro) FA_QUOTE(macro)
-constexpr std::string_view kDisabled = FA_TEXT(FA_DISABLED);
+Index make_index() {
+  Index index;
+  for (int i = 0; i < int(kGpuCode.kernels.size()); ++i) {
+    const Kernel& kernel = kGpuCode.kernels[i].kernel;
+    index[size_t(kernel.role)][kernel.element].push_back({kernel, name_of(kernel), i});
+  }
+  return index;
+}
 
-void require_enabled(const std::string& flag, const std::string& feature) {
-  if (kDisabled.find('_' + flag + '_') == kDisabled.npos) return;
-  throw Failure{FA_NOT_BUILT, "this build has no kernels for " + feature +
-                                  ": it was made with FLASH_ATTENTION_DISABLE_" + flag};
+const std::vector<Entry>& entries(Role role, fa_element element) {
+  static const Index index = make_index();
+  return index[size_t(role)][element];
+}
+
+// A modified kernel of the portable family serves plain scores too, where it is the only one.
+template <class Variant>
+bool serves(const Variant& variant, const Needs& needs) {
+  return variant.head_dim == needs.dim_class &&
+         (variant.value_dim == variant.head_dim || needs.narrow_value) &&
+         variant.modified >= needs.modified;
+}
+
+// Of the omitted variants that would serve, the one that the fewest flags stand against.
+const OmittedVariant* find_omitted(Role role, const Needs& needs) {
+  const std::string_view name = kRoleNames[size_t(role)];
+  const auto length = [](const OmittedVariant& v) { return std::string_view(v.flags).size(); };
+  const OmittedVariant* best = nullptr;
+  for (const OmittedVariant& variant : kGpuCode.omitted) {
+    const bool fits = variant.element == needs.element && serves(variant, needs) &&
+                      name.starts_with(variant.source);
+    if (fits && (!best || length(variant) < length(*best))) best = &variant;
+  }
+  return best;
 }
 
 }  // namespace
 
-Entry::Entry(const Kernel& kernel) : Kernel(kernel) {
-  using std::to_string;
-  name = std::string(kRoleNames[size_t(role)]) + '_' + kElementNames[element] + "_d" +
-         to_string(head_dim);
-  if (value_dim != head_dim) name += 'v' + to_string(value_dim);
-  if (modified) name += "_modified";
-  name += '_' + to_string(queries) + 'x' + to_string(keys);
-}
-
-bool register_kernel(const Kernel& kernel) {
-  entries(kernel.role, kernel.element).emplace_back(kernel);
-  return true;
-}
-
 std::string kernel_names() {
   std::string names;
-  for (size_t role = 0; role < kRoleNames.size(); ++role) {
-    for (size_t element = 0; element < kElementNames.size(); ++element) {
-      for (const Entry& entry : entries(Role(role), fa_element(element)))
-        names += entry.name + '\n';
-    }
-  }
+  for (const CompiledKernel& compiled : kGpuCode.kernels) names += name_of(compiled.kernel) + '\n';
   return names;
 }
 
-void require_built(const fa_attention& call, const Needs& needs, bool backward) {
-  if (kDisabled == "_") return;
-  const std::string size = std::to_string(needs.dim_class);
-  if (backward) require_enabled("BACKWARD", "the backward pass");
-  if (call.element == FA_FP16) require_enabled("FP16", "float16");
-  if (call.element == FA_E4M3) require_enabled("FP8", "float8");
-  require_enabled("HDIM" + size, "head sizes of the class " + size);
-  if (needs.narrow_value) require_enabled("HDIMDIFF192", "head size 192 with value size 128");
-  if (call.softcap > 0) require_enabled("SOFTCAP", "softcap");
-  if (call.alibi_slopes) require_enabled("ALIBI", "ALiBi");
-  if (call.dropout > 0) require_enabled("DROPOUT", "dropout");
-  if (call.scale <= 0) require_enabled("ALIBI", "a scale that is not positive");
-}
-
 const Entry* try_kernel(Role role, const Needs& needs) {
-  // A modified kernel of the portable family serves plain scores too, where it is the only one.
   const auto rank = [&](const Entry& e) {
     return std::tuple(e.modified == needs.modified, -e.value_dim, (e.queries > 128) == needs.tall,
                       e.shared_bytes);
   };
   const Entry* best = nullptr;
   for (const Entry& entry : entries(role, needs.element)) {
-    const bool fits = entry.head_dim == needs.dim_class &&
-                      (entry.value_dim == entry.head_dim || needs.narrow_value) &&
-                      entry.modified >= needs.modified && entry.shared_bytes <= needs.shared_bytes;
+    const bool fits = serves(entry, needs) && entry.shared_bytes <= needs.shared_bytes;
     if (fits && (!best || rank(entry) > rank(*best))) best = &entry;
   }
   return best;
@@ -102,12 +84,20 @@ const Entry* try_kernel(Role role, const Needs& needs) {
 
 const Entry& find_kernel(Role role, const Needs& needs) {
   if (const Entry* entry = try_kernel(role, needs)) return *entry;
-  throw Failure{FA_NO_CODE, std::string("this build has no ") + kRoleNames[size_t(role)] +
-                                " kernel for " + kElementNames[needs.element] + " on this GPU"};
+  const std::string lack = std::string("this build has no ") + kRoleNames[size_t(role)] +
+                           " kernel for " + kElementNames[needs.element] + " at head size " +
+                           std::to_string(needs.dim_class) +
+                           (needs.modified ? " with modified scores" : "");
+  if (const OmittedVariant* omitted = find_omitted(role, needs)) {
+    throw Failure{FA_NOT_BUILT, lack + ": it was made with " + omitted->flags};
+  }
+  throw Failure{FA_NO_CODE, lack + " on this GPU"};
 }
 
-const Entry& support_kernel(Role role, fa_element element) {
-  return entries(role, element).front();
+bool is_targeted(Role role, const Needs& needs) {
+  return try_kernel(role, needs) || find_omitted(role, needs);
 }
+
+const Entry& support_kernel(Role role, fa_element element) { return entries(role, element).at(0); }
 
 }  // namespace fa

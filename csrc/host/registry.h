@@ -1,23 +1,15 @@
-// The kernels that this build holds.
+// Finds the kernels that this build holds, and tells why one is missing.
 #pragma once
 
-#include <atomic>
-#include <cstdint>
 #include <string>
 
-#include "shared/kernel.h"
+#include "host/gpu_code.h"
 
 namespace fa {
 
-inline constexpr int kMaxDevices = 64;
-
 struct Entry : Kernel {
-  enum State : uint8_t { kUnloaded, kLoaded, kWaitsForPrevious };
-
-  explicit Entry(const Kernel& kernel);
-
   std::string name;
-  mutable std::atomic<State> state[kMaxDevices] = {};
+  int index;  // in GpuCode::kernels
 };
 
 // What a call needs of a kernel.
@@ -32,12 +24,13 @@ struct Needs {
 
 std::string kernel_names();
 
-// Throws FA_NOT_BUILT if a build flag left out what this call needs.
-void require_built(const fa_attention& call, const Needs& needs, bool backward);
-
 // Of the kernels that meet the needs, the one with the largest tiles; null if there is none.
 const Entry* try_kernel(Role role, const Needs& needs);
+// The same, but throws: FA_NOT_BUILT with the flag that left the kernel out, or else FA_NO_CODE.
 const Entry& find_kernel(Role role, const Needs& needs);
+// Whether the build has such a kernel, or would have it but for a flag. A call then belongs to this
+// family, and is refused rather than handed to a slower one.
+bool is_targeted(Role role, const Needs& needs);
 const Entry& support_kernel(Role role, fa_element element);
 
 }  // namespace fa

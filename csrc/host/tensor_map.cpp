@@ -1,52 +1,29 @@
 #include "host/tensor_map.h"
 
-#include <cuda.h>
-
 #include <cstring>
 
-#include "host/error.h"
+#include "host/driver.h"
 
 namespace fa {
 namespace {
 
-using Encode = decltype(&cuTensorMapEncodeTiled);
-
-// Asking the runtime for it spares the library a link to the driver.
-Encode find_encoder() {
-  void* function = nullptr;
-  const char* name = "cuTensorMapEncodeTiled";
-#if CUDART_VERSION >= 13000
-  const cudaError_t error =
-      cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
-#else
-  const cudaError_t error = cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
-#endif
-  check_cuda(function ? error : cudaErrorInsufficientDriver,
-             "looking for the driver's TMA support");
-  return reinterpret_cast<Encode>(function);
-}
-
 TensorMap make_map(const Tensor& tensor, uint32_t element_bytes, uint32_t heads, uint32_t width,
                    uint32_t box_rows, uint32_t box_heads) {
-  static const Encode encode = find_encoder();
-  const cuuint64_t extents[] = {width, kMapExtent, heads, kMapExtent, kMapExtent};
-  const cuuint64_t strides[] = {cuuint64_t(tensor.row_stride), cuuint64_t(tensor.head_stride), 16,
-                                cuuint64_t{16} * kMapExtent};
-  const cuuint32_t box[] = {128 / element_bytes, box_rows, box_heads, 1, 1},
-                   steps[] = {1, 1, 1, 1, 1};
-  CUtensorMap map;
-  const CUresult result = encode(
-      &map, element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 5,
-      tensor.data, extents, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-      CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  if (result != CUDA_SUCCESS) {
-    throw Failure{FA_CUDA_ERROR,
-                  "the driver refused a TMA descriptor, with error " + std::to_string(result)};
-  }
-  TensorMap copy;
-  std::memcpy(&copy, &map, sizeof copy);
-  return copy;
+  const uint64_t extents[] = {width, kMapExtent, heads, kMapExtent, kMapExtent};
+  const uint64_t strides[] = {uint64_t(tensor.row_stride), uint64_t(tensor.head_stride), 16,
+                              uint64_t{16} * kMapExtent};
+  const uint32_t box[] = {128 / element_bytes, box_rows, box_heads, 1, 1},
+                 steps[] = {1, 1, 1, 1, 1};
+  // The driver insists on the alignment, which MinGW does not give to a returned value.
+  alignas(128) char encoded[sizeof(TensorMap)];
+  cu::check(cu::driver().cuTensorMapEncodeTiled(
+                encoded, element_bytes == 1 ? cu::kUint8 : cu::kUint16, 5, tensor.data, extents,
+                strides, box, steps, cu::kInterleaveNone, cu::kSwizzle128B, cu::kL2Promotion128B,
+                cu::kOobFillNone),
+            "making a TMA descriptor");
+  TensorMap map;
+  std::memcpy(&map, encoded, sizeof map);
+  return map;
 }
 
 }  // namespace

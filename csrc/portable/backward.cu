@@ -10,14 +10,13 @@ struct BackwardKernels {
     using Small = BackwardKeys<V, true>;
     using Large = BackwardKeys<V, false>;
     static_assert(sizeof(typename Small::Storage) <= kSmallSharedBytes, "A small tile fits 99 KB.");
-    add_kernel<Small>(Role::kPortableBackwardKeys, backward_keys<Small>);
+    instantiate(backward_keys<Small>);
     // Modified scores need the registers that the larger tile would take.
-    if constexpr (!V::kModified)
-      add_kernel<Large>(Role::kPortableBackwardKeys, backward_keys<Large>);
+    if constexpr (!V::kModified) instantiate(backward_keys<Large>);
     // One dQ kernel is enough: the modified one serves plain scores too.
     if constexpr (V::kModified == bool(FA_MODIFIED)) {
       using Queries = BackwardQueries<V>;
-      add_kernel<Queries>(Role::kPortableBackwardQueries, backward_queries<Queries>);
+      instantiate(backward_queries<Queries>);
     }
   }
 };

@@ -96,6 +96,7 @@ FA_DEVICE void add_dq(const BackwardParams& params, typename C::Storage& shared,
 template <class C>
 __global__ __launch_bounds__(C::kThreads) void backward_keys(
     const __grid_constant__ BackwardParams params) {
+  describe_kernel<C, Role::kPortableBackwardKeys>();
   using T = typename C::Element;
   using Share = typename C::KeyShare;
   constexpr int kQueries = C::kQueries, kThreads = C::kThreads;

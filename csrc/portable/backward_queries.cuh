@@ -25,6 +25,7 @@ struct BackwardQueries : V {
 template <class C>
 __global__ __launch_bounds__(C::kThreads) void backward_queries(
     const __grid_constant__ BackwardParams params) {
+  describe_kernel<C, Role::kPortableBackwardQueries>();
   using T = typename C::Element;
   constexpr int kDim = C::kHeadDim, kKeys = C::kKeys, kThreads = C::kThreads;
   auto& shared = shared_storage<typename C::Storage>();

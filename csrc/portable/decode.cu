@@ -167,6 +167,7 @@ FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part 
 template <class C>
 __global__ __launch_bounds__(C::kThreads) void decode(
     const __grid_constant__ ForwardParams params) {
+  describe_kernel<C, Role::kPortableDecode>();
   const Problem& p = params.problem;
   const Divisor& units = params.schedule.heads;
   const int slot = units.divide(blockIdx.x), unit = blockIdx.x - slot * units.value;
@@ -185,7 +186,7 @@ __global__ __launch_bounds__(C::kThreads) void decode(
 template <class V>
 struct DecodeKernels {
   static void add() {
-    if constexpr (!V::kModified) add_kernel<Decode<V>>(Role::kPortableDecode, decode<Decode<V>>);
+    if constexpr (!V::kModified) instantiate(decode<Decode<V>>);
   }
 };
 

@@ -24,6 +24,7 @@ struct Forward : V {
 template <class C>
 __global__ __launch_bounds__(C::kThreads) void forward(
     const __grid_constant__ ForwardParams params) {
+  describe_kernel<C, Role::kPortableForward>();
   using T = typename C::Element;
   constexpr int kDim = C::kHeadDim, kKeys = C::kKeys, kFragments = C::kFragments;
   auto& shared = shared_storage<typename C::Storage>();
@@ -102,9 +103,9 @@ struct ForwardKernels {
   static void add() {
     using Large = Forward<V, false>;
     using Small = Forward<V, true>;
-    add_kernel<Large>(Role::kPortableForward, forward<Large>);
+    instantiate(forward<Large>);
     if constexpr (sizeof(typename Large::Storage) > kSmallSharedBytes) {
-      add_kernel<Small>(Role::kPortableForward, forward<Small>);
+      instantiate(forward<Small>);
     }
   }
 };

@@ -19,20 +19,33 @@ struct Variant {
   static constexpr bool kModified = Modified;
 };
 
-template <class Config, class Function>
-bool add_kernel(Role role, Function* function) {
-  static_assert(sizeof(typename Config::Storage) <= 227 * 1024, "No GPU has more shared memory.");
-  return register_kernel(Kernel{.role = role,
-                                .function = reinterpret_cast<const void*>(function),
-                                .element = kElementId<typename Config::Element>,
-                                .head_dim = Config::kHeadDim,
-                                .value_dim = Config::kValueDim,
-                                .modified = Config::kModified,
-                                .threads = Config::kThreads,
-                                .shared_bytes = int(sizeof(typename Config::Storage)),
-                                .queries = Config::kQueries,
-                                .keys = Config::kKeys});
+// A kernel without a head size class, and without dynamic shared memory.
+template <class T, int Threads, int Rows>
+struct SupportKernel : Variant<T, 0, 0, false> {
+  static constexpr int kThreads = Threads, kQueries = Rows, kKeys = 0;
+  struct Storage {};
+};
+
+// Every kernel begins with this. It compiles to no instruction, but to a comment in the PTX: the
+// initialiser of a Kernel, which the build copies into the library's table. So nvcc has no host
+// code to compile, which would cost a quarter of its time.
+template <class Config, Role kRole>
+FA_DEVICE void describe_kernel() {
+  using Storage = typename Config::Storage;
+  static_assert(sizeof(Storage) <= 227 * 1024, "No GPU has more shared memory.");
+  asm volatile(
+      "// fa_kernel {.role = Role(%0), .element = fa_element(%1), .head_dim = %2, .value_dim = %3, "
+      ".modified = %4, .threads = %5, .shared_bytes = %6, .queries = %7, .keys = %8}"
+      :
+      : "n"(int(kRole)), "n"(int(kElementId<typename Config::Element>)), "n"(Config::kHeadDim),
+        "n"(Config::kValueDim), "n"(int(Config::kModified)), "n"(Config::kThreads),
+        "n"(std::is_empty_v<Storage> ? 0 : int(sizeof(Storage))), "n"(Config::kQueries),
+        "n"(Config::kKeys));
 }
+
+// Naming a kernel in host code makes nvcc compile it. That code itself is never built or run.
+template <class Function>
+void instantiate(Function*) {}
 
 template <class Storage>
 FA_DEVICE Storage& shared_storage() {
@@ -41,8 +54,7 @@ FA_DEVICE Storage& shared_storage() {
 }
 
 #ifdef FA_HEAD_DIM
-// Calls Kernels<Variant>::add() for each variant of this compilation. Both functions are static:
-// their bodies differ between compilations, and the linker would keep only one.
+// Calls Kernels<Variant>::add() for each variant of this compilation.
 template <template <class> class Kernels, class... Elements>
 static bool add_variants_of() {
   (Kernels<Variant<Elements, FA_HEAD_DIM, FA_VALUE_DIM, false>>::add(), ...);

@@ -1,39 +1,40 @@
-// How a kernel file tells the host what it holds. A file that is not built is simply absent.
+// What the host knows of a kernel. Each kernel states it itself: see instances.cuh.
 #pragma once
 
 #include "flash_attn.h"
 
 namespace fa {
 
-enum class Role {
-  kPortableForward,
-  kPortableDecode,
-  kPortableBackwardKeys,  // dK and dV; adds up dQ too if the scratch has room for it
-  kPortableBackwardQueries,
-  kHopperForward,
-  kHopperTranspose,
-  kHopperBackwardFused,  // dK, dV and dQ
-  kHopperBackwardKeys,
-  kHopperBackwardQueries,
-  kZeroCounter,
-  kAppend,
-  kMerge,
-  kBackwardPrepare,
-  kConvert,
-};
+// A role's name begins with the path of its source (hopper/backward.cu: "hopper_backward"), if a
+// call cannot do without it. That is how a refusal finds the build flag that left the kernel out.
+#define FA_ROLES(X)                                                                       \
+  X(kPortableForward, "portable_forward")                                                 \
+  X(kPortableDecode, "portable_decode")                                                   \
+  X(kPortableBackwardKeys, "portable_backward_keys") /* dK, dV, and dQ if it has a sum */ \
+  X(kPortableBackwardQueries, "portable_backward_queries")                                \
+  X(kHopperForward, "hopper_forward")                                                     \
+  X(kHopperTranspose, "hopper_transpose")                                                 \
+  X(kHopperBackwardFused, "hopper_backward_fused") /* dK, dV and dQ */                    \
+  X(kHopperBackwardKeys, "hopper_backward_keys")                                          \
+  X(kHopperBackwardQueries, "hopper_backward_queries")                                    \
+  X(kZeroCounter, "zero_counter")                                                         \
+  X(kAppend, "append")                                                                    \
+  X(kMerge, "merge")                                                                      \
+  X(kBackwardPrepare, "backward_prepare")                                                 \
+  X(kConvert, "convert")
+
+#define FA_ROLE(role, name) role,
+enum class Role { FA_ROLES(FA_ROLE) };
+#undef FA_ROLE
 
 struct Kernel {
   Role role;
-  const void* function;
   fa_element element;
   int head_dim, value_dim;  // the size class; 0 for a kernel that serves all
   bool modified;            // applies softcap; in the portable family, ALiBi and dropout too
   int threads, shared_bytes;
   int queries, keys;  // of one tile
 };
-
-// Called by static initialisers. Returns true.
-bool register_kernel(const Kernel& kernel);
 
 // The shared memory that a block can have on every supported GPU.
 inline constexpr int kSmallSharedBytes = 99 * 1024;

@@ -1,12 +1,14 @@
 // What the host hands to a kernel: plain data, with no CuTe, so that host files compile quickly.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
 #include <cstdint>
 
+#ifdef __CUDACC__
 #define FA_DEVICE __device__ __forceinline__
 #define FA_ANYWHERE __host__ __device__ __forceinline__
+#else
+#define FA_ANYWHERE inline
+#endif
 
 namespace fa {
 

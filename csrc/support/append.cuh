@@ -4,7 +4,7 @@
 
 #include <cuda_fp8.h>
 
-#include "shared/fragment.cuh"
+#include "shared/instances.cuh"
 #include "shared/schedule.cuh"
 
 namespace fa::support {
@@ -61,6 +61,7 @@ FA_DEVICE PagedRow writable_place(const Problem& p, int index, int64_t at) {
 template <class T>
 __global__ __launch_bounds__(kAppendThreads) void append(
     const __grid_constant__ AppendParams params) {
+  describe_kernel<SupportKernel<T, kAppendThreads, 1>, Role::kAppend>();
   const Problem& p = params.problem;
   const Rotary& rotary = params.rotary;
   pdl_wait_and_launch();

@@ -3,7 +3,7 @@
 
 #include <cfloat>
 
-#include "shared/fragment.cuh"
+#include "shared/instances.cuh"
 
 namespace fa::support {
 
@@ -12,6 +12,7 @@ inline constexpr int kMergeRows = 4;
 template <class T>
 __global__ __launch_bounds__(32 * kMergeRows,
                              4) void merge(const __grid_constant__ ForwardParams params) {
+  describe_kernel<SupportKernel<T, 32 * kMergeRows, kMergeRows>, Role::kMerge>();
   const Problem& p = params.problem;
   const Partials& partials = params.partials;
   const int index = blockIdx.x * kMergeRows + warp();

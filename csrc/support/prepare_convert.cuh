@@ -2,6 +2,7 @@
 #pragma once
 
 #include "shared/gradient.cuh"
+#include "shared/instances.cuh"
 #include "shared/schedule.cuh"
 
 namespace fa::support {
@@ -41,6 +42,7 @@ FA_DEVICE void take_dots(const BackwardParams& params, const Span& q, int head, 
 template <class T>
 __global__ __launch_bounds__(kPassThreads,
                              4) void prepare(const __grid_constant__ BackwardParams params) {
+  describe_kernel<SupportKernel<T, kPassThreads, kStatsGranule>, Role::kBackwardPrepare>();
   const Problem& p = params.problem;
   const Scratch& scratch = params.scratch;
   pdl_wait_and_launch();
@@ -80,6 +82,7 @@ __global__ __launch_bounds__(kPassThreads,
 template <class T>
 __global__ __launch_bounds__(kPassThreads) void convert(
     const __grid_constant__ ConvertParams params) {
+  describe_kernel<SupportKernel<T, kPassThreads, kStatsGranule>, Role::kConvert>();
   const Problem& p = params.problem;
   const Axis& axis = params.of_keys ? p.keys : p.queries;
   pdl_wait_and_launch();

@@ -26,7 +26,7 @@ def _setuptools() -> ModuleType:
 
 def _prebuilt() -> Path | None:
     settings, spec = survey().settings, survey().spec
-    if spec.pure or settings.force_build:
+    if spec.pure or settings.force_build or settings.gpu_code_dir:
         return None
     from flash_attn_dist.fetch.fetcher import prebuilt_wheel
 

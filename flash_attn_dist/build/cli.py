@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 
 from flash_attn_dist.build import report
-from flash_attn_dist.build.compile import build_library
-from flash_attn_dist.build.plan import Plan
+from flash_attn_dist.build.compile import build_gpu_code, build_library
+from flash_attn_dist.build.plan import PurePlan
 from flash_attn_dist.build.survey import ROOT, current_plan, survey
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import PACKAGE
@@ -28,9 +28,13 @@ def _build(arguments: argparse.Namespace) -> int:
             fix="run `python -m flash_attn_dist build` in a checkout or an unpacked sdist",
         )
     plan = current_plan()
-    if not isinstance(plan, Plan):
+    if isinstance(plan, PurePlan):
         raise Problem(report.headline(plan), fix="see `flash-attn plan` for the settings")
-    library = arguments.out / library_name()
+    if arguments.gpu_code:
+        build_gpu_code(plan, ROOT, survey().settings, arguments.gpu_code)
+        print(arguments.gpu_code)
+        return 0
+    library = arguments.out / library_name(survey().machine.system)
     build_library(plan, ROOT, survey().settings, library)
     print(library)
     return 0
@@ -42,7 +46,14 @@ def add_commands(subparsers: argparse._SubParsersAction) -> None:
     plan.set_defaults(run=_plan)
 
     build = subparsers.add_parser("build", help="compile a checkout's kernel library")
-    build.add_argument(
+    result = build.add_mutually_exclusive_group()
+    result.add_argument(
         "--out", type=Path, default=PACKAGE, metavar="DIR", help="default: into the checkout"
+    )
+    result.add_argument(
+        "--gpu-code",
+        type=Path,
+        metavar="DIR",
+        help="make only the GPU code, for builds with FLASH_ATTN_GPU_CODE_DIR=DIR",
     )
     build.set_defaults(run=_build)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from flash_attn_dist.build.ninja_wrapper import STATUS
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.kernels import Code, Unit
+from flash_attn_dist.kernels import Unit
 
 _WIDTH = 240
 _ERROR = re.compile(
@@ -37,8 +37,8 @@ def first_error(output: str, lines: int) -> list[str]:
     return [line if len(line) <= _WIDTH else f"{line[:_WIDTH]}..." for line in chosen]
 
 
-def explain_failure(subject: str, output: str, nvcc: str, log: Path) -> Problem:
-    context = (f"The compiler is nvcc {nvcc}.", f"The whole output is in {log}")
+def explain_failure(subject: str, output: str, compiler: str, log: Path) -> Problem:
+    context = (f"The compiler is {compiler}.", f"The whole output is in {log}")
     kept = "finished objects are kept"
     if ran_out_of_memory(output):
         return Problem(
@@ -69,13 +69,13 @@ def _faults(report: str) -> Iterator[tuple[str, str]]:
         yield symbol, f"has its wgmma instructions serialised {reason}"
 
 
-def check_hot_kernels(units: Sequence[Unit], reports: Mapping[str, str]) -> None:
-    """Hot kernels are those of the Hopper family, without the variants for modified scores."""
+def check_hot_kernels(reports: Iterable[tuple[Unit, str]]) -> None:
+    """Hot kernels are those of a hot family, without the variants for modified scores."""
     faults = [
         f"{unit.name} {fault} ({symbol})"
-        for unit in units
-        if unit.code is Code.HOPPER
-        for symbol, fault in _faults(reports[unit.name])
+        for unit, report in reports
+        if unit.hot
+        for symbol, fault in _faults(report)
         if not _MODIFIED.search(symbol)
     ]
     if faults:

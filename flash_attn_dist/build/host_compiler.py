@@ -1,4 +1,4 @@
-"""Finds a C++ compiler that a toolkit accepts, by compiling and linking a few lines with each."""
+"""Finds C++ compilers that work, for nvcc and for the host code, by trying each on a few lines."""
 
 from __future__ import annotations
 
@@ -6,30 +6,30 @@ import itertools
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from flash_attn_dist.build.compiler_output import first_error
-from flash_attn_dist.build.toolchain import (
-    OBJECTS_FILE,
-    HostCompiler,
-    Toolchain,
-    environment,
-    workspace,
-    write_files,
-)
+from flash_attn_dist.build.ninja_wrapper import KEPT
+from flash_attn_dist.build.toolchain import HostCompiler, Nvcc, environment, workspace
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.process import attempt, output_of
+from flash_attn_dist.record import library_name
 from flash_attn_dist.settings import Settings
 
 _OLDEST_GCC = 10  # for C++20
 _FALLBACKS = ("g++", *(f"g++-{major}" for major in range(20, _OLDEST_GCC - 1, -1)), "clang++")
-# Touches each part of a toolkit that can be missing: the runtime, CCCL and the driver's header.
-_PROBE = b"""
-#include <cuda.h>
+# Touches each part of a toolkit that can be missing: the runtime's headers, and CCCL.
+_GPU_PROBE = b"""
 #include <concepts>
 #include <cuda/std/version>
 template <std::integral T> __global__ void probe(T* value) { *value = 1; }
 void launch() { probe<int><<<1, 1>>>(nullptr); }
+"""
+_HOST_PROBE = b"""
+#include <concepts>
+#include <string>
+extern "C" bool fa_probe(const char* text) { return std::string(text).starts_with("a"); }
 """
 
 
@@ -43,8 +43,9 @@ def split_cxx(words: Sequence[str]) -> tuple[tuple[str, ...], str, tuple[str, ..
     return tuple(programs[:-1]), programs[-1], tuple(words[len(programs) :])
 
 
-def host_compilers(settings: Settings, windows: bool) -> list[HostCompiler]:
+def host_compilers(settings: Settings, system: str) -> list[HostCompiler]:
     """CXX alone if it is set, else every compiler on PATH, best first."""
+    windows = system == "win32"
     names: Sequence[str] = ("cl",) if windows else _FALLBACKS
     arguments: tuple[str, ...] = ()
     if settings.cxx:
@@ -52,7 +53,7 @@ def host_compilers(settings: Settings, windows: bool) -> list[HostCompiler]:
         names = (name,)
     found = list(_on_path(names, settings.environ))
     if found:
-        return [_describe(path, arguments) for path in found]
+        return [_describe(path, arguments, system) for path in found]
     if settings.cxx:
         raise Problem(f"CXX names {names[0]}, which was not found", fix="correct or unset CXX")
     raise Problem(
@@ -63,10 +64,10 @@ def host_compilers(settings: Settings, windows: bool) -> list[HostCompiler]:
     )
 
 
-def _describe(path: Path, arguments: tuple[str, ...]) -> HostCompiler:
+def _describe(path: Path, arguments: tuple[str, ...], system: str) -> HostCompiler:
     identity = attempt(path, "--version")[1]  # cl prints its version, then fails
     specs = output_of(path, "-dumpspecs") if "conda" in identity else ""
-    return HostCompiler(path, arguments, identity, specs)
+    return HostCompiler(path, arguments, identity, specs, system)
 
 
 def _on_path(names: Sequence[str], environ: Mapping[str, str]) -> Iterator[Path]:
@@ -74,26 +75,56 @@ def _on_path(names: Sequence[str], environ: Mapping[str, str]) -> Iterator[Path]
     return (Path(path).absolute() for path in found if path)
 
 
-def try_compile(toolchain: Toolchain, sm: int, environ: Mapping[str, str]) -> str | None:
-    """The output of the probe, if it fails."""
-    output = f"probe{toolchain.object_suffix}"
-    commands = (
-        toolchain.compile("probe.cu", output, [f"arch=compute_{sm},code=sm_{sm}"]),
-        toolchain.link("probe.dll" if toolchain.windows else "probe.so"),
+def _failure(commands: Sequence[list[str]], folder: Path, environ: Mapping[str, str]) -> str | None:
+    """The output of the first command that fails."""
+    runs = (attempt(*c, timeout=600, cwd=folder, env=environment(environ)) for c in commands)
+    return next((text for succeeded, text in runs if not succeeded), None)
+
+
+def _probe_host(host: HostCompiler, environ: Mapping[str, str]) -> str | None:
+    output = f"probe{host.object_suffix}"
+    commands = [host.compile("probe.cpp", output), host.link(library_name(host.system))]
+    with workspace({"probe.cpp": _HOST_PROBE, **host.link_files([output])}) as folder:
+        return _failure(commands, folder, environ)
+
+
+def working_host(hosts: Sequence[HostCompiler], settings: Settings) -> HostCompiler:
+    """The first that can build the host code."""
+    outputs = []
+    for host in hosts:
+        output = _probe_host(host, settings.environ)
+        # Red Hat's g++ comes without libstdc++.a. Only a wheel for others cannot do without.
+        if "cannot find -lstdc++" in (output or "") and not settings.platform_tag:
+            host = replace(host, static_cxx=False)
+            output = _probe_host(host, settings.environ)
+        if output is None:
+            return host
+        outputs.append(output)
+    raise UnfitCompiler(
+        f"{hosts[0].path} cannot build a C++20 library",
+        *first_error(outputs[0], lines=1),
+        fix=f"install g++ {_OLDEST_GCC} or later with its static libstdc++, and set CXX to it",
     )
-    with workspace(toolchain) as folder:
-        write_files(folder, {"probe.cu": _PROBE, OBJECTS_FILE: output.encode()})
-        for command in commands:
-            succeeded, text = attempt(*command, timeout=600, cwd=folder, env=environment(environ))
-            if not succeeded:
-                return text
-    return None
 
 
-def explain_probe(toolchain: Toolchain, output: str, cxx_is_set: bool) -> Problem:
-    nvcc = f"{toolchain.nvcc} (release {toolchain.version})"
+def working_nvcc(candidates: Sequence[Nvcc], sm: int, settings: Settings) -> Nvcc:
+    """The first that compiles a kernel. They differ in their host compilers."""
+    problems = []
+    for nvcc in candidates:
+        command = nvcc.compile("probe.cu", "probe.fatbin", [f"arch=compute_{sm},code=sm_{sm}"])
+        with workspace({"probe.cu": _GPU_PROBE}, nvcc) as folder:
+            (folder / f"probe.fatbin{KEPT}").mkdir()
+            output = _failure([command], folder, settings.environ)
+        if output is None:
+            return nvcc
+        problems.append(_explain_probe(nvcc, output, bool(settings.cxx)))
+    raise problems[0]
+
+
+def _explain_probe(compiler: Nvcc, output: str, cxx_is_set: bool) -> Problem:
+    nvcc = f"{compiler.path} (release {compiler.version})"
     evidence = first_error(output, lines=1)
-    host = toolchain.host.path
+    host = compiler.host.path
     if newest := re.search(r"gcc versions later than (\d+)", output):
         fitting = f"g++-{newest[1]}"
         present = f"CXX names {host}." if cxx_is_set else f"{fitting} is missing from PATH."

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from flash_attn_dist.build import ninja_wrapper
 from flash_attn_dist.build.compiler_output import explain_failure, ran_out_of_memory
-from flash_attn_dist.build.ninja_wrapper import STATUS
+from flash_attn_dist.build.ninja_wrapper import STATUS, suffixes
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.terminal import progress, say
 
@@ -95,7 +95,7 @@ _BAR = "{desc} {percentage:3.0f}% |{bar:20}| {elapsed} so far, {remaining} left"
 @dataclass(frozen=True)
 class NinjaRunner:
     ninja: str
-    nvcc_version: str
+    compiler: str  # for messages
     folder: Path  # the workspace
     log: Path
     environ: Mapping[str, str]
@@ -103,11 +103,11 @@ class NinjaRunner:
     def run(self, steps: Sequence[Step], jobs: int) -> None:
         pending = [step for step in steps if not self._restore(step)]
         if reused := len(steps) - len(pending):
-            say(f"reusing {reused} of {len(steps) - 1} objects")
-        while failures := self._attempt(pending, jobs):
+            say(f"reusing {reused} of {sum(bool(step.cached) for step in steps)} objects")
+        while pending and (failures := self._attempt(pending, jobs)):
             errors = [failure for failure in failures if not ran_out_of_memory(failure[1])]
             if errors or jobs == 1:
-                raise explain_failure(*(errors or failures)[0], self.nvcc_version, self.log)
+                raise explain_failure(*(errors or failures)[0], self.compiler, self.log)
             pending = [step for step in pending if not self._restore(step)]
             jobs = max(1, min(jobs, len(pending)) // 2)
             say(f"a compiler was killed, probably for memory; going on with {jobs} job(s)")
@@ -117,7 +117,7 @@ class NinjaRunner:
         if step.cached is None:
             return False
         try:
-            for suffix in (".log", ""):
+            for suffix in suffixes(step.output):
                 kept = Path(f"{step.cached}{suffix}")
                 shutil.copyfile(kept, self.folder / f"{step.output}{suffix}")
                 with suppress(PermissionError):  # another user's, in a shared cache

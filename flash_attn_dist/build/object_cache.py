@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from flash_attn_dist.build.toolchain import Toolchain
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import digest_contents
 from flash_attn_dist.settings import Settings
@@ -26,14 +25,14 @@ _COMPILER_VARIABLES = (
 
 
 def object_key(
-    toolchain: Toolchain,
+    versions: str,
     command: Sequence[str],
     files: Mapping[str, bytes],
     environ: Mapping[str, str],
 ) -> str:
     """Names the tools by their versions, since pip installs them in a new folder for each build."""
     variables = [environ.get(name) for name in _COMPILER_VARIABLES]
-    recipe = (toolchain.version, toolchain.host.identity, command[1:], variables)
+    recipe = (versions, command[1:], variables)
     return digest_contents({**files, "": ascii(recipe).encode()})
 
 

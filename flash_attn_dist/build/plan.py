@@ -8,9 +8,10 @@ from pathlib import Path
 
 from flash_attn_dist import kernels
 from flash_attn_dist.build import requirements
+from flash_attn_dist.build.gpu_code import GpuCode
 from flash_attn_dist.build.spec import BuildSpec
 from flash_attn_dist.build.targets import Gencode
-from flash_attn_dist.build.toolchain import Toolchain
+from flash_attn_dist.build.toolchain import HostCompiler, Nvcc
 from flash_attn_dist.build.toolkit_choice import assign_cubins, shortfall
 from flash_attn_dist.build.toolkits import Toolkit
 from flash_attn_dist.device_code import DeviceCode
@@ -41,24 +42,20 @@ def size_jobs(machine: Machine, settings: Settings) -> Jobs:
 
 
 @dataclass(frozen=True)
-class Tools:
-    """A None is something that pip has yet to install."""
+class HostTools:
+    """A None is something that pip has yet to install, or that depends on such a thing."""
 
-    toolkit: Toolkit
-    toolchain: Toolchain | None = None
+    host: HostCompiler | None = None
     ninja: str | None = None
-    cutlass: Path | None = None
     launcher: tuple[str, ...] = ()
-    passed_over: Sequence[str] = ()
 
-    @property
-    def missing(self) -> list[str]:
-        needs = {
-            requirements.NINJA: self.ninja,
-            requirements.CUTLASS: self.cutlass,
-            requirements.NVCC: self.toolchain,
-        }
-        return [requirement for requirement, found in needs.items() if found is None]
+
+@dataclass(frozen=True, kw_only=True)
+class Tools(HostTools):
+    toolkit: Toolkit
+    nvcc: Nvcc | None = None
+    cutlass: Path | None = None
+    passed_over: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +77,19 @@ class Plan:
     skipped: dict[int, str]
     notes: Sequence[str]
 
+    @property
+    def missing(self) -> list[str]:
+        needs = {
+            requirements.NINJA: self.tools.ninja,
+            requirements.CUTLASS: self.tools.cutlass,
+            requirements.NVCC: self.tools.nvcc,
+        }
+        return [requirement for requirement, found in needs.items() if found is None]
+
+    @property
+    def cuda_major(self) -> int:
+        return self.tools.toolkit.release[0]
+
     def record(self, version: str, fingerprint: str) -> BuildRecord:
         return BuildRecord(
             version=version,
@@ -91,10 +101,31 @@ class Plan:
         )
 
 
+@dataclass(frozen=True)
+class HostPlan:
+    """Only the host code is compiled, around GPU code that an earlier build made."""
+
+    tools: HostTools
+    code: GpuCode
+    jobs: Jobs
+    notes: Sequence[str]
+    skipped: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def missing(self) -> list[str]:
+        return [] if self.tools.ninja else [requirements.NINJA]
+
+    @property
+    def cuda_major(self) -> int:
+        return self.code.record.code.cuda[0]
+
+
 def _setting_notes(settings: Settings, disabled: frozenset[str]) -> Iterator[str]:
     yield from settings.check()
     if settings.source("force_cxx11_abi"):
         yield "FLASH_ATTENTION_FORCE_CXX11_ABI has no effect: the library has a C interface"
+    if settings.source("cudart_dir"):
+        yield "FLASH_ATTN_CUDART_DIR has no effect: the library needs no CUDA runtime"
     if settings.amd_archs:
         yield "GPU_ARCHS has no effect: Triton compiles for the AMD GPU that it runs on"
     if idle := sorted(settings.disabled - disabled):
@@ -107,9 +138,16 @@ def pure_plan(spec: BuildSpec, settings: Settings) -> PurePlan:
     return PurePlan(reason, spec.skipped, list(_setting_notes(settings, frozenset())))
 
 
-def _units(disabled: frozenset[str], hopper: bool) -> list[kernels.Unit]:
-    units = kernels.units(disabled, hopper)
-    if not any(unit.code is kernels.Code.PORTABLE for unit in units):
+def host_plan(code: GpuCode, machine: Machine, settings: Settings, tools: HostTools) -> HostPlan:
+    notes = settings.check()
+    if settings.archs or settings.disabled:
+        notes.append("the targets and the DISABLE flags are those of FLASH_ATTN_GPU_CODE_DIR")
+    return HostPlan(tools, code, size_jobs(machine, settings), notes)
+
+
+def _units(disabled: frozenset[str], targets: tuple[int, ...]) -> list[kernels.Unit]:
+    units = kernels.units(disabled, targets)
+    if units == [kernels.SUPPORT]:
         flags = ", ".join(DISABLE_PREFIX + flag for flag in sorted(disabled) if "HDIM" in flag)
         raise Problem(f"no attention kernel is left by {flags}", fix="unset one of them")
     return units
@@ -130,7 +168,7 @@ def make_plan(spec: BuildSpec, machine: Machine, settings: Settings, tools: Tool
     return Plan(
         tools=tools,
         gencode=gencode,
-        units=_units(spec.disabled, gencode.hopper),
+        units=_units(spec.disabled, gencode.cubins),
         disabled=spec.disabled,
         jobs=size_jobs(machine, settings),
         skipped=spec.skipped | unknown,

@@ -13,7 +13,7 @@ from setuptools.command.build_ext import build_ext
 
 from flash_attn_dist.build import report
 from flash_attn_dist.build.compile import build_library
-from flash_attn_dist.build.plan import Plan
+from flash_attn_dist.build.plan import PurePlan
 from flash_attn_dist.build.survey import ROOT, current_plan, survey
 from flash_attn_dist.fingerprint import FINGERPRINT_FILE, PACKAGE, source_fingerprint
 from flash_attn_dist.formats.wheel import NO_KERNELS_TAG, build_tag
@@ -48,14 +48,16 @@ class BuildLibrary(build_ext):
         if not self.inplace:
             package.mkdir(parents=True, exist_ok=True)
             (package / FINGERPRINT_FILE).write_text(source_fingerprint(ROOT))
-        if isinstance(plan, Plan):
-            build_library(plan, ROOT, survey().settings, package / library_name())
+        if not isinstance(plan, PurePlan):
+            build_library(
+                plan, ROOT, survey().settings, package / library_name(survey().machine.system)
+            )
         else:
             report.announce(plan)
 
     def get_outputs(self) -> list[str]:
         package = Path(self.build_lib, PACKAGE.name)
-        files = (package / FINGERPRINT_FILE, package / library_name())
+        files = (package / FINGERPRINT_FILE, package / library_name(survey().machine.system))
         return [str(file) for file in files if file.exists()]
 
 
@@ -68,8 +70,8 @@ class Wheel(bdist_wheel):
 
     def run(self) -> None:
         plan = current_plan()
-        if isinstance(plan, Plan):
-            self.build_number = build_tag(plan.tools.toolkit.release[0])
+        if not isinstance(plan, PurePlan):
+            self.build_number = build_tag(plan.cuda_major)
         elif not survey().spec.pure:
             self.build_number = NO_KERNELS_TAG
         super().run()

@@ -11,8 +11,7 @@ from pathlib import Path
 
 from flash_attn_dist.build.toolchain import INCLUDE_FOLDERS
 from flash_attn_dist.fingerprint import digest_contents, source_files
-from flash_attn_dist.kernels import Code, Unit
-from flash_attn_dist.record import BuildRecord
+from flash_attn_dist.kernels import Unit
 
 # Ignores #if, and so may find more than the compiler does, but never less.
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([\w./+-]+)[">]', re.MULTILINE)
@@ -24,34 +23,34 @@ def unit_source(unit: Unit) -> tuple[str, bytes]:
     defines = (f"#define {name} {value or 1}" for name, _, value in pairs)
     # nvcc names a file's private symbols after its first function, or else after the time of day.
     lines = [*defines, f"void unit_{unit.name}() {{}}", f'#include "csrc/{unit.source}"', ""]
-    return unit.name + (".cpp" if unit.code is Code.HOST else ".cu"), "\n".join(lines).encode()
-
-
-def record_source(record: BuildRecord) -> tuple[str, bytes]:
-    function = f'const char* fa_build_record(void) {{ return R"json({record.to_json()})json"; }}'
-    return "record.cpp", f'#include "flash_attn.h"\n{function}\n'.encode()
+    return f"{unit.name}.cu", "\n".join(lines).encode()
 
 
 class Snapshot:
     """File contents by their names in the workspace."""
 
-    def __init__(self, root: Path, cutlass: Path) -> None:
+    def __init__(self, root: Path, cutlass: Path | None) -> None:
         self.files = {name: file.read_bytes() for name, file in source_files(root).items()}
         self.fingerprint = digest_contents(self.files)
+        self.host_sources = sorted(name for name in self.files if name.endswith(".cpp"))
         self._cutlass = cutlass
         self._includes: dict[str, list[str]] = {}
 
     def add(self, name: str, content: bytes) -> dict[str, bytes]:
-        """Add a generated file. Returns it with all that it includes, however indirectly."""
+        """Add a generated file. Returns what `included_by` does."""
         self.files[name] = content
+        return self.included_by(name)
+
+    def included_by(self, name: str) -> dict[str, bytes]:
+        """A file, with all that it includes, however indirectly."""
         reached, pending = {name}, [name]
         while pending:
-            new = set(self._included_by(pending.pop())) - reached
+            new = set(self._headers_of(pending.pop())) - reached
             reached |= new
             pending += new
         return {name: self.files[name] for name in reached}
 
-    def _included_by(self, name: str) -> list[str]:
+    def _headers_of(self, name: str) -> list[str]:
         if name not in self._includes:
             folders = (posixpath.dirname(name), *INCLUDE_FOLDERS)
             headers = [header.decode() for header in _INCLUDE.findall(self.files[name])]
@@ -61,6 +60,7 @@ class Snapshot:
 
     def _load(self, name: str) -> bool:
         folder, _, rest = name.partition("/")
-        if name not in self.files and folder == "cutlass" and (self._cutlass / rest).is_file():
-            self.files[name] = (self._cutlass / rest).read_bytes()
+        file = self._cutlass / rest if self._cutlass and folder == "cutlass" else None
+        if name not in self.files and file and file.is_file():
+            self.files[name] = file.read_bytes()
         return name in self.files

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 
 from flash_attn_dist import kernels
-from flash_attn_dist.build.targets import HOPPER, names, parse_entry, release_targets
-from flash_attn_dist.device_code import OLDEST_SM
+from flash_attn_dist.build.targets import HOPPER, RELEASE_TARGETS, names, parse_entry
+from flash_attn_dist.device_code import OLDEST_SM, can_have
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.machine import Machine
 from flash_attn_dist.settings import DISABLE_PREFIX, Settings
@@ -30,7 +30,8 @@ def destination(machine: Machine, settings: Settings) -> Machine:
     if not settings.platform_tag:
         return machine
     arch = "aarch64" if settings.platform_tag.endswith(("aarch64", "arm64")) else "x86_64"
-    return replace(machine, arch=arch, gpus=(), driver=None, amd_gpus=())
+    system = "win32" if settings.platform_tag.startswith("win") else machine.system
+    return replace(machine, system=system, arch=arch, gpus=(), driver=None, amd_gpus=())
 
 
 def _needs_no_library(machine: Machine, settings: Settings) -> str:
@@ -60,7 +61,7 @@ def _listed(machine: Machine, settings: Settings) -> tuple[set[int], set[int]]:
     words = [word for word in settings.archs or () if word.lower() != "+ptx"]
     for word in words or ["native" if present else "release"]:
         if word.lower() in ("release", "all", "common"):
-            optional.update(release_targets(machine.arch))
+            optional.update(sm for sm in RELEASE_TARGETS if can_have(machine.arch, sm))
         elif word.lower() == "native" and not present:
             raise Problem(
                 f"{settings.source('archs')} says `native`, but this machine shows no NVIDIA GPU",
@@ -77,7 +78,7 @@ def _listed(machine: Machine, settings: Settings) -> tuple[set[int], set[int]]:
 
 
 def _with_flags(spec: BuildSpec, flags: frozenset[str]) -> BuildSpec:
-    disabled = kernels.effective_flags(flags, hopper=HOPPER in spec.targets)
+    disabled = kernels.effective_flags(flags, [HOPPER] if "SM80" in flags else spec.targets)
     others = tuple(sm for sm in spec.targets if sm != HOPPER)
     if "SM80" not in flags:
         return replace(spec, disabled=disabled)

@@ -7,26 +7,37 @@ from __future__ import annotations
 
 import shutil
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 from flash_attn_dist.build import requirements
+from flash_attn_dist.build.gpu_code import GpuCode
 from flash_attn_dist.build.host_compiler import (
-    explain_probe,
     host_compilers,
     split_cxx,
-    try_compile,
+    working_host,
+    working_nvcc,
 )
-from flash_attn_dist.build.plan import Plan, PurePlan, Tools, make_plan, pure_plan
+from flash_attn_dist.build.plan import (
+    HostPlan,
+    HostTools,
+    Plan,
+    PurePlan,
+    Tools,
+    host_plan,
+    make_plan,
+    pure_plan,
+)
 from flash_attn_dist.build.spec import destination, make_spec
-from flash_attn_dist.build.toolchain import Toolchain
+from flash_attn_dist.build.toolchain import HostCompiler, Nvcc
 from flash_attn_dist.build.toolkit_choice import assign_cubins, choose_toolkit
 from flash_attn_dist.build.toolkits import Toolkit, find_toolkits
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fingerprint import PACKAGE
+from flash_attn_dist.fingerprint import PACKAGE, source_fingerprint
 from flash_attn_dist.machine import Machine, probe
 from flash_attn_dist.settings import Settings
+
+ROOT = PACKAGE.parent
 
 
 class Survey:
@@ -37,53 +48,58 @@ class Survey:
         self.settings = settings
         self.machine = destination(host, settings)
         self.spec = make_spec(self.machine, settings)
-        self._cross_from = host.arch if host.arch != self.machine.arch else None
+        self._system = host.system
+        self._cross = (host.system, host.arch) != (self.machine.system, self.machine.arch)
         self._root = root
 
     @property
     def compiles(self) -> bool:
         return not (self.spec.pure or self.settings.skip_build)
 
-    def plan(self) -> Plan | PurePlan:
+    def plan(self) -> Plan | HostPlan | PurePlan:
         if not self.compiles:
             return pure_plan(self.spec, self.settings)
+        if folder := self.settings.gpu_code_dir:
+            code = GpuCode.load(folder, source_fingerprint(ROOT))
+            tools = HostTools(self._host(None), requirements.find_ninja(), self._launcher())
+            return host_plan(code, self.machine, self.settings, tools)
         return make_plan(self.spec, self.machine, self.settings, self._tools())
 
     def _tools(self) -> Tools:
         toolkits = find_toolkits(self.settings, self._root)
         if not requirements.pypi_toolkit_installed():
             toolkits.append(requirements.PYPI_TOOLKIT)
-        toolkit, toolchain, passed_over = choose_toolkit(
+        toolkit, nvcc, passed_over = choose_toolkit(
             toolkits, self.spec, self.machine, self.settings, self._probe
         )
-        ninja, cutlass = requirements.find_ninja(), requirements.find_cutlass(self.settings)
-        return Tools(toolkit, toolchain, ninja, cutlass, self._launcher(), passed_over)
+        return Tools(
+            host=self._host(nvcc) if nvcc else None,
+            ninja=requirements.find_ninja(),
+            launcher=self._launcher(),
+            toolkit=toolkit,
+            nvcc=nvcc,
+            cutlass=requirements.find_cutlass(self.settings),
+            passed_over=passed_over,
+        )
 
-    def _probe(self, toolkit: Toolkit) -> Toolchain | None:
-        windows = self.machine.system == "win32"
-        hosts = host_compilers(self.settings, windows)
+    def _probe(self, toolkit: Toolkit) -> Nvcc | None:
+        # In a cross build CXX is for the other machine, and nvcc takes a compiler for this one.
+        settings = Settings({**self.settings.environ, "CXX": ""}) if self._cross else self.settings
+        hosts = host_compilers(settings, self._system)
         if toolkit.nvcc is None:
             return None
         sm = min(filter(None, assign_cubins(toolkit, self.spec, self.machine).values()))
-        problems = []
-        for host in hosts:
-            toolchain = Toolchain(
-                toolkit.nvcc,
-                toolkit.version,
-                host,
-                windows,
-                self._cross_from,
-                self.settings.cudart_dir,
+        return working_nvcc([Nvcc(toolkit.nvcc, toolkit.version, h) for h in hosts], sm, settings)
+
+    def _host(self, nvcc: Nvcc | None) -> HostCompiler:
+        if self._cross and not self.settings.cxx:
+            raise Problem(
+                f"FLASH_ATTN_PLATFORM_TAG is {self.settings.platform_tag}, another kind of machine",
+                fix="set CXX to a cross compiler for it",
             )
-            output = try_compile(toolchain, sm, self.settings.environ)
-            # Red Hat's g++ comes without libstdc++.a. Only a wheel for others cannot do without.
-            if "cannot find -lstdc++" in (output or "") and not self.settings.platform_tag:
-                toolchain = replace(toolchain, static_cxx=False)
-                output = try_compile(toolchain, sm, self.settings.environ)
-            if output is None:
-                return toolchain
-            problems.append(explain_probe(toolchain, output, bool(self.settings.cxx)))
-        raise problems[0]
+        if nvcc and not self._cross:
+            return working_host([nvcc.host], self.settings)
+        return working_host(host_compilers(self.settings, self.machine.system), self.settings)
 
     def _launcher(self) -> tuple[str, ...]:
         in_cxx = split_cxx(self.settings.cxx)[0] if self.settings.cxx else ()
@@ -99,22 +115,19 @@ class Survey:
         return (str(Path(program).absolute()), *launcher[1:])
 
 
-ROOT = PACKAGE.parent
-
-
 @cache
 def survey() -> Survey:
     return Survey(probe(), Settings())
 
 
 @cache
-def current_plan() -> Plan | PurePlan:
+def current_plan() -> Plan | HostPlan | PurePlan:
     return survey().plan()
 
 
 def missing_tools() -> list[str]:
     plan = current_plan()
-    return plan.tools.missing if isinstance(plan, Plan) else []
+    return [] if isinstance(plan, PurePlan) else plan.missing
 
 
 def insist_on_base() -> None:

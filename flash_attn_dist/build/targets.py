@@ -7,9 +7,11 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from flash_attn_dist.device_code import OLDEST_SM, cubin_runs_on
-from flash_attn_dist.kernels import Code
+from flash_attn_dist.kernels import Code, units
 
 HOPPER = 90
+# The fewest cubins that cover every GPU from Ampere on. Tegra boards (87, 110) need their own.
+RELEASE_TARGETS = (80, 87, 90, 100, 110, 120)
 
 # The first nvcc for each capability. Only advice and the spelling check use it: nvcc is asked.
 FIRST_NVCC = {
@@ -32,11 +34,6 @@ _GENERATIONS = {
     "blackwell": (100, 120),
 }
 _ENTRY = re.compile(r"(?:sm_?|compute_)?([3-9]|1[0-9])[._]?([0-9])[af]?(?:-real|-virtual)?")
-
-
-def release_targets(arch: str) -> tuple[int, ...]:
-    """The fewest cubins that cover every GPU from Ampere on. Tegra boards need their own."""
-    return (80, 87, 90, 100, 110, 120) if arch == "aarch64" else (80, 90, 100, 120)
 
 
 def parse_entry(word: str) -> tuple[int, ...]:
@@ -71,32 +68,33 @@ class Gencode:
     with_ptx: bool = True
 
     @property
-    def hopper(self) -> bool:
-        return HOPPER in self.cubins
+    def _codes(self) -> list[Code]:
+        return list(dict.fromkeys(unit.code for unit in units(set(), self.cubins)))
+
+    def _served(self, code: Code) -> list[int]:
+        return list(filter(code.serves, self.cubins))
 
     @property
     def cubin_names(self) -> tuple[str, ...]:
-        return (*map(str, self.cubins), *(["90a"] if self.hopper else []))
+        suffixed = {f"{sm}{c.suffix}" for c in self._codes if c.suffix for sm in self._served(c)}
+        return (*map(str, self.cubins), *sorted(suffixed))
 
     @property
     def ptx(self) -> int | None:
-        """The oldest capability for which every kind of code has PTX."""
-        return _virtual(Code.PDL, min(self.cubins)) if self.with_ptx else None
+        """The oldest capability for which all code that later GPUs need has PTX."""
+        oldest = (min(self._virtuals(code)) for code in self._codes if not code.exclusive)
+        return max(oldest) if self.with_ptx else None
+
+    def _virtuals(self, code: Code) -> list[int]:
+        return sorted(set(map(code.virtual, self._served(code))))
 
     def values(self, code: Code) -> list[str]:
-        """One front-end pass, which is most of the time, serves all cubins of a virtual target."""
-        if code is Code.HOST:
-            return []
-        if code is Code.HOPPER:
-            return ["arch=compute_90a,code=sm_90a"]
-        cubins = [f"arch=compute_{_virtual(code, sm)},code=sm_{sm}" for sm in self.cubins]
-        virtuals = sorted({_virtual(code, sm) for sm in self.cubins}) if self.with_ptx else []
+        a = code.suffix
+        cubins = [
+            f"arch=compute_{code.virtual(sm)}{a},code=sm_{sm}{a}" for sm in self._served(code)
+        ]
+        virtuals = self._virtuals(code) if self.with_ptx and not code.exclusive else []
         return [*cubins, *(f"arch=compute_{sm},code=compute_{sm}" for sm in virtuals)]
 
     def all_values(self) -> list[str]:
-        codes = (code for code in Code if self.hopper or code is not Code.HOPPER)
-        return list(dict.fromkeys(value for code in codes for value in self.values(code)))
-
-
-def _virtual(code: Code, sm: int) -> int:
-    return HOPPER if code is Code.PDL and sm >= HOPPER else OLDEST_SM
+        return list(dict.fromkeys(value for code in self._codes for value in self.values(code)))

@@ -1,4 +1,4 @@
-"""The compiler's command lines, and the temporary workspace in which they run.
+"""The compilers' command lines, and the temporary workspace in which they run.
 
 nvcc hands its arguments to a shell, so a `$` in any path would break it, and paths end up in
 the binary. The workspace therefore links to the tools, and holds a copy of the sources.
@@ -14,17 +14,33 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-INCLUDE_FOLDERS = ("csrc", "csrc/include", "cutlass")
-OBJECTS_FILE = "objects.rsp"
+from flash_attn_dist.build.ninja_wrapper import KEPT
 
+INCLUDE_FOLDERS = ("csrc", "csrc/include", "cutlass")
+
+_INCLUDES = tuple(f"-I{folder}" for folder in INCLUDE_FOLDERS)
+_OBJECTS_FILE = "objects.rsp"
 _EXPORTS_FILE = "exports.map"
 _SPECS_FILE = "builtin.specs"
-_LANGUAGE = ("-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr")
-_GCC = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
+# Without fused multiply-adds, every processor makes the same plans.
+_GNU = ("-std=c++20", "-O3", "-DNDEBUG", "-ffp-contract=off")
+_ELF = ("-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden")
+_ELF_LINK = (f"-Wl,--version-script={_EXPORTS_FILE},--no-undefined,--gc-sections", "-ldl")
 _STATIC_CXX = ("-static-libstdc++", "-static-libgcc")
-_LD = (f"--version-script={_EXPORTS_FILE}", "--no-undefined", "--gc-sections", "--strip-all")
-_TARGET_FOLDERS = {"x86_64": "x86_64-linux", "aarch64": "sbsa-linux"}
-_MSVC = ("/Zc:__cplusplus", "/Zc:preprocessor", "/EHsc", "/MT", "/bigobj", "/utf-8", "/Brepro")
+_MINGW_LINK = ("-static", "-Wl,--no-insert-timestamp,--gc-sections")
+_CONFORMING_MSVC = ("/Zc:__cplusplus", "/Zc:preprocessor", "/utf-8")
+_MSVC = ("/nologo", "/std:c++20", "/O2", "/DNDEBUG", "/EHsc", "/MT", "/Brepro", *_CONFORMING_MSVC)
+# From 2.41 on, glibc declares math functions of C23 (cospi, rsqrt) in conflict with CUDA before
+# 13.2. This wraps its header and hides them. So would -U_GNU_SOURCE, but that breaks <mutex>.
+_GLIBC_WRAPPER = {
+    "glibc/bits/mathcalls.h": b"""
+#pragma push_macro("__GLIBC_USE_IEC_60559_FUNCS_EXT_C23")
+#undef __GLIBC_USE_IEC_60559_FUNCS_EXT_C23
+#define __GLIBC_USE_IEC_60559_FUNCS_EXT_C23 0
+#include_next <bits/mathcalls.h>
+#pragma pop_macro("__GLIBC_USE_IEC_60559_FUNCS_EXT_C23")
+"""
+}
 
 
 def survives_nvcc(path: str) -> bool:
@@ -34,81 +50,91 @@ def survives_nvcc(path: str) -> bool:
 
 @dataclass(frozen=True)
 class HostCompiler:
+    """Compiles and links the library's own code, which needs nothing of CUDA."""
+
     path: PurePath
     arguments: tuple[str, ...] = ()
     identity: str = ""  # its answer to --version
     specs: str = ""  # gcc's built-in specs, where the installed ones would add an RPATH
+    system: str = "linux"  # that it builds for, as in sys.platform
+    static_cxx: bool = True  # so that the libstdc++ that Python has loaded does not matter
+
+    @property
+    def msvc(self) -> bool:
+        return self.path.stem.lower() in ("cl", "clang-cl")
+
+    @property
+    def object_suffix(self) -> str:
+        return ".obj" if self.msvc else ".o"
+
+    def compile(self, source: str, output: str) -> list[str]:
+        start = [str(self.path), *self.arguments, *_INCLUDES]
+        if self.msvc:
+            return [*start, *_MSVC, "/c", source, f"/Fo{output}"]
+        return [
+            *start,
+            *_GNU,
+            *(_ELF if self.system == "linux" else ()),
+            "-c",
+            source,
+            "-o",
+            output,
+        ]
+
+    def link_files(self, objects: Sequence[str]) -> dict[str, bytes]:
+        """What the link command reads from the workspace, besides the objects."""
+        return {
+            _OBJECTS_FILE: "\n".join(objects).encode(),
+            _EXPORTS_FILE: b"{ global: fa_*; local: *; };\n",
+            _SPECS_FILE: self.specs.encode(),
+        }
+
+    def link(self, output: str) -> list[str]:
+        start = [str(self.path), *self.arguments, f"@{_OBJECTS_FILE}"]
+        if self.msvc:
+            return [*start, "/nologo", "/LD", f"/Fe{output}", "/link", "/Brepro"]
+        command = [*start, "-shared", "-s", "-o", output]
+        if self.system == "win32":
+            return [*command, *_MINGW_LINK]
+        specs = [f"-specs={_SPECS_FILE}"] if self.specs else []
+        return [*command, *_ELF_LINK, *(_STATIC_CXX if self.static_cxx else ()), *specs]
 
 
 @dataclass(frozen=True)
-class Toolchain:
-    nvcc: PurePath
+class Nvcc:
+    """Makes fatbins. Its host compiler only preprocesses."""
+
+    path: PurePath
     version: str
     host: HostCompiler
-    windows: bool = False
-    cross_from: str | None = None  # this machine's architecture, if the library is for another
-    cudart_dir: Path | None = None
-    static_cxx: bool = True  # so that the libstdc++ that Python has loaded does not matter
 
     @property
     def links(self) -> dict[str, PurePath]:
         """The workspace's symbolic links. Windows reserves them for administrators."""
-        links = {"cuda": self.nvcc.parent.parent, "host": self.host.path.parent}
-        return {} if self.windows else links | {"cudart": self._cudart}
-
-    @property
-    def files(self) -> dict[str, bytes]:
-        """What the link command reads from the workspace, besides the objects."""
-        exports = b"{ global: fa_*; local: *; };\n"
-        return {_EXPORTS_FILE: exports, _SPECS_FILE: self.host.specs.encode()}
-
-    @property
-    def object_suffix(self) -> str:
-        return ".obj" if self.windows else ".o"
-
-    @property
-    def _cudart(self) -> PurePath:
-        # PyPI's nvcc looks in lib64, which its packages do not have.
-        return self.cudart_dir or self.nvcc.parent.parent / ("lib/x64" if self.windows else "lib")
+        links = {"cuda": self.path.parent.parent, "host": self.host.path.parent}
+        return {} if self.host.msvc else links
 
     def _reach(self, program: PurePath, link: str) -> str:
         """By its link only if need be: sccache runs compilers from other folders too."""
-        if self.windows or survives_nvcc(str(program)):
+        if self.host.msvc or survives_nvcc(str(program)):
             return str(program)
         return str(link / program.relative_to(self.links[link]))
 
-    def _driver(self) -> list[str]:
-        start = [self._reach(self.nvcc, "cuda"), "-ccbin", self._reach(self.host.path, "host")]
-        if self.cross_from:  # the headers are the same for every architecture
-            start.append(f"--target-directory={_TARGET_FOLDERS[self.cross_from]}")
-        return start + _passed(
-            "-Xcompiler", *self.host.arguments, *(_MSVC if self.windows else _GCC)
-        )
-
     def compile(self, source: str, output: str, gencode: Sequence[str]) -> list[str]:
-        command = [*self._driver(), *_LANGUAGE, *(f"-I{folder}" for folder in INCLUDE_FOLDERS)]
-        if gencode:
-            command += [f"-gencode={value}" for value in gencode]
+        """The folder OUTPUT + KEPT must exist. It receives the PTX, which describes the kernels."""
+        for_host = (*self.host.arguments, *(_CONFORMING_MSVC if self.host.msvc else ()))
+        return [
+            *(self._reach(self.path, "cuda"), "-ccbin", self._reach(self.host.path, "host")),
+            *(f"-Xcompiler={argument}" for argument in for_host),
+            *("-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr"),
+            *(*_INCLUDES, "-Iglibc"),
+            *(f"-gencode={value}" for value in gencode),
             # Unlike --compress-mode, this compression is understood by every CUDA 12 driver.
-            command += ["-Xptxas=-v", "-Xfatbin=-compress-all"]
+            *("-Xptxas=-v", "-Xfatbin=-compress-all"),
             # nvcc would hash the source's absolute path into symbol names.
-            command += [f"{tool}=--orig_src_path_name={source}" for tool in ("-Xcudafe", "-Xcicc")]
-        return [*command, "-c", source, "-o", output]
-
-    def link(self, output: str) -> list[str]:
-        """Links the objects that OBJECTS_FILE lists."""
-        command = [*self._driver(), "-shared", "--cudart=static", "--no-device-link"]
-        if self.windows:
-            command += [f"-L{self._cudart}", "-Xlinker=/Brepro"]
-        else:
-            command += ["-Lcudart", *_passed("-Xlinker", *_LD)]
-            command += _passed("-Xcompiler", *_STATIC_CXX) if self.static_cxx else []
-            command += _passed("-Xcompiler", f"-specs={_SPECS_FILE}") if self.host.specs else []
-        return [*command, "--options-file", OBJECTS_FILE, "-o", output]
-
-
-def _passed(option: str, *arguments: str) -> list[str]:
-    return [f"{option}={argument}" for argument in arguments]
+            f"-Xcicc=--orig_src_path_name={source}",
+            *("--keep", "--keep-dir", output + KEPT, "-fatbin", source, "-o", output),
+        ]
 
 
 def environment(environ: Mapping[str, str]) -> dict[str, str]:
@@ -116,18 +142,14 @@ def environment(environ: Mapping[str, str]) -> dict[str, str]:
     return {**environ, "TMPDIR": ".", "LC_ALL": "C"}
 
 
-def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content)
-
-
 @contextmanager
-def workspace(toolchain: Toolchain) -> Iterator[Path]:
-    usable = toolchain.windows or survives_nvcc(os.path.realpath(tempfile.gettempdir()))
+def workspace(files: Mapping[str, bytes], nvcc: Nvcc | None = None) -> Iterator[Path]:
+    usable = os.name == "nt" or survives_nvcc(os.path.realpath(tempfile.gettempdir()))
     with tempfile.TemporaryDirectory(prefix="flash-attn-", dir=None if usable else "/tmp") as name:
         folder = Path(name)
-        for link, target in toolchain.links.items():
+        for link, target in (nvcc.links if nvcc else {}).items():
             (folder / link).symlink_to(target)
-        write_files(folder, toolchain.files)
+        for file, content in {**files, **(_GLIBC_WRAPPER if nvcc else {})}.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            (folder / file).write_bytes(content)
         yield folder

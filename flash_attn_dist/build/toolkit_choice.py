@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from flash_attn_dist.build.host_compiler import UnfitCompiler
 from flash_attn_dist.build.spec import BuildSpec
 from flash_attn_dist.build.targets import FIRST_NVCC, cubin_for
-from flash_attn_dist.build.toolchain import Toolchain
+from flash_attn_dist.build.toolchain import Nvcc
 from flash_attn_dist.build.toolkits import Toolkit, named_nvcc
 from flash_attn_dist.device_code import driver_objection
 from flash_attn_dist.errors import Problem
@@ -82,13 +82,13 @@ def no_toolkit(
     )
 
 
-# Gives a toolkit's working toolchain (None before it is installed), or raises Problem.
-Probe = Callable[[Toolkit], Toolchain | None]
+# Gives a toolkit's working nvcc (None before it is installed), or raises Problem.
+Probe = Callable[[Toolkit], Nvcc | None]
 
 
 def choose_toolkit(
     toolkits: Sequence[Toolkit], spec: BuildSpec, machine: Machine, settings: Settings, probe: Probe
-) -> tuple[Toolkit, Toolchain | None, list[str]]:
+) -> tuple[Toolkit, Nvcc | None, list[str]]:
     """The choice, and why each toolkit before it was passed over. CUDA_HOME allows only its own."""
     named = named_nvcc(settings)
     allowed = [toolkit for toolkit in toolkits if named in (None, toolkit.nvcc)]

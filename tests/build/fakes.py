@@ -14,21 +14,18 @@ H100 = Gpu("NVIDIA H100", 90)
 RTX_5090 = Gpu("NVIDIA GeForce RTX 5090", 120)
 T4 = Gpu("Tesla T4", 75)
 
-# An "object" is the record in its source, if there is one, and a "library" is its objects.
+# Its fatbins and its PTX are empty.
 _NVCC = r"""
 case $1 in --version|--list-gpu-code) exec cat {answers}.${{1#--}}.txt;; esac
 home=$(dirname "$0")/..
 while [ $# -gt 0 ]; do
-  case $1 in -c) source=$2;; -o) output=$2;; -ccbin) host=$2;; esac
+  case $1 in -fatbin) source=$2;; --keep-dir) kept=$2;; -o) output=$2;; -ccbin) host=$2;; esac
   shift
 done
 echo "$output" >> "$home/calls"
 {behaviour}
-if [ -n "$source" ]; then
-  sed -n 's/.*R"json(\(.*\))json.*/\1/p' "$source" | tr '\n' '\0' > "$output"
-else
-  cat $(cat objects.rsp) > "$output"
-fi
+: > "$output"
+: > "$kept/unit.ptx"
 """
 
 
@@ -46,11 +43,11 @@ def fake_nvcc(home, release, behaviour=""):
 
 
 def compiled(home):
-    """The toy's objects that the fake nvcc in `home` has been asked for since the last call."""
+    """The toy's fatbins that the fake nvcc in `home` has been asked for since the last call."""
     calls = home / "calls"
     names = calls.read_text().split()
     calls.unlink()
-    return sorted(name[:-2] for name in names if name.endswith(".o") and name != "probe.o")
+    return sorted(name.removesuffix(".fatbin") for name in names if name != "probe.fatbin")
 
 
 def fake_smi(folder, gpu, driver):

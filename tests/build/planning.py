@@ -22,4 +22,4 @@ def plan_for(release="13.0", host=None, archs="", **environ):
     target = destination(host or machine(), settings)
     spec = make_spec(target, settings)
     chosen, _, _ = choose_toolkit([toolkit(release)], spec, target, settings, lambda kit: None)
-    return make_plan(spec, target, settings, Tools(chosen))
+    return make_plan(spec, target, settings, Tools(toolkit=chosen))

@@ -1,6 +1,7 @@
 """The toy through real installers. The nvcc is fake unless a test says otherwise."""
 
 import shlex
+import shutil
 import sys
 import tarfile
 import zipfile
@@ -59,7 +60,10 @@ def test_uv_installs_a_git_url(run, toy, fake_cuda, python, tmp_path):
 
 
 def test_row_10_one_command_mends_a_build_without_isolation(run, toy, fake_cuda, python, bare_bin):
-    (bare_bin / "ninja").unlink()
+    for tool in ("ninja", "g++"):
+        (bare_bin / tool).unlink()
+    for tool in ("g++", "as", "ld"):
+        (bare_bin / tool).symlink_to(shutil.which(tool))
     bare = {"PATH": str(bare_bin)}
     install = (*PIP, "--python", python, "install", "--no-build-isolation", "--no-deps", toy)
     stops = [
@@ -106,11 +110,11 @@ def test_row_21_a_pure_wheel_needs_no_tools_and_takes_no_stale_library(
 
 
 def test_row_7_through_pip(run, toy, fake_cuda):
-    errors = "seq -f 'csrc/api.cpp:%g: error: oops' 500"
-    fake_nvcc(fake_cuda, "12.9", f'if [ "$source" = api.cpp ]; then {errors}; exit 1; fi')
+    errors = "seq -f 'csrc/kernel.cu:%g: error: oops' 500"
+    fake_nvcc(fake_cuda, "12.9", f'if [ "$source" = portable.cu ]; then {errors}; exit 1; fi')
     output = run(*PIP, "wheel", "--no-build-isolation", "--no-deps", toy, status=1).stderr
     shown = output[output.index("lines of output]") : output.index("[end of output]")]
-    assert "csrc/api.cpp:1: error: oops" in shown and len(shown.splitlines()) < 30
+    assert "csrc/kernel.cu:1: error: oops" in shown and len(shown.splitlines()) < 30
 
 
 def test_an_editable_install_notices_edited_kernels(run, toy, fake_cuda, python):

@@ -18,7 +18,7 @@ from flash_attn_dist.record import BuildRecord
 from tests.build.fakes import compiled, fake_nvcc, program
 from tests.build.planning import disabling
 
-EVERYTHING = ["api", "hopper", "portable", "record"]
+EVERYTHING = ["hopper", "portable"]
 
 
 def on_hopper(script):
@@ -50,9 +50,9 @@ def test_only_what_includes_an_edit_is_rebuilt(cli, toy, fake_cuda):
     assert compiled(fake_cuda) == EVERYTHING
     (toy / "csrc/first.cuh").write_text("// edited\n")
     cli("build")
-    assert compiled(fake_cuda) == ["portable", "record"]
+    assert compiled(fake_cuda) == ["portable"]
     cli("build", FLASH_ATTN_CUDA_ARCHS="80;90", NVCC_THREADS="2")
-    assert compiled(fake_cuda) == ["portable", "record"]
+    assert compiled(fake_cuda) == ["portable"]
     fake_nvcc(fake_cuda, "12.8")
     cli("build")
     assert compiled(fake_cuda) == EVERYTHING
@@ -97,7 +97,8 @@ def test_row_8_objects_outlive_a_killed_build_and_serve_other_folders(
     cli, toy, fake_cuda, environ, tmp_path
 ):
     stall = 'echo $$ > "$home/pid"; mv "$home/pid" "$home/stalled"; exec sleep 60'
-    fake_nvcc(fake_cuda, "12.9", f'if [ "$source" = record.cpp ]; then {stall}; fi')
+    second = f'if [ "$source" != probe.cu ] && ! mkdir "$home/first"; then {stall}; fi'
+    fake_nvcc(fake_cuda, "12.9", second)
     build = subprocess.Popen(
         [sys.executable, "-m", "flash_attn_dist", "build"],
         cwd=toy,
@@ -114,13 +115,13 @@ def test_row_8_objects_outlive_a_killed_build_and_serve_other_folders(
     moved = tmp_path / "another cuda"
     fake_nvcc(moved, "12.9")
     cli("build", cwd=shutil.move(toy, tmp_path / "elsewhere"), CUDA_HOME=str(moved))
-    assert compiled(moved) == ["record"]
+    assert len(compiled(moved)) == 1
 
 
 def test_a_launcher_runs_each_compile(cli, fake_cuda, tmp_path):
     launcher = program(tmp_path / "my cache/ccache", 'echo >> "$0.count"; exec "$@"')
     cli("build", FLASH_ATTN_COMPILER_LAUNCHER=str(launcher))
-    assert len(launcher.with_suffix(".count").read_text()) == len(EVERYTHING)
+    assert len(launcher.with_suffix(".count").read_text()) == len([*EVERYTHING, "api"])
 
 
 def test_a_cache_that_cannot_be_written_names_its_setting(cli, fake_cuda, toy):

@@ -8,7 +8,7 @@ from flash_attn_dist.build.report import as_json
 from flash_attn_dist.build.spec import make_spec
 from flash_attn_dist.build.targets import FIRST_NVCC
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.kernels import Code
+from flash_attn_dist.kernels import HOPPER, PDL, PORTABLE
 from flash_attn_dist.machine import Gpu
 from flash_attn_dist.settings import Settings
 from tests.build.fakes import A100, H100, RELEASES, RTX_5090, T4, machine, toolkit
@@ -59,16 +59,15 @@ def test_gencode_of_each_kind_of_code():
     gencode = plan_for(archs="80;90").gencode
     ampere = ["arch=compute_80,code=sm_80", "arch=compute_80,code=compute_80"]
     hopper = ["arch=compute_90,code=sm_90", "arch=compute_90,code=compute_90"]
-    assert set(gencode.values(Code.PORTABLE)) == {*ampere, "arch=compute_80,code=sm_90"}
-    assert set(gencode.values(Code.PDL)) == {*ampere, *hopper}
-    assert gencode.values(Code.HOPPER) == ["arch=compute_90a,code=sm_90a"]
-    assert gencode.values(Code.HOST) == []
+    assert set(gencode.values(PORTABLE)) == {*ampere, "arch=compute_80,code=sm_90"}
+    assert set(gencode.values(PDL)) == {*ampere, *hopper}
+    assert gencode.values(HOPPER) == ["arch=compute_90a,code=sm_90a"]
 
 
 def test_the_default_is_the_gpus_present():
     plan = plan_for(host=machine(A100, RTX_5090, A100))
     assert plan.gencode.cubin_names == ("80", "120")
-    assert not any(unit.code is Code.HOPPER for unit in plan.units)
+    assert not any(unit.code is HOPPER for unit in plan.units)
 
 
 def test_row_2_only_the_defaults_of_a_machine_without_a_gpu_are_skipped():

@@ -130,9 +130,10 @@ def test_row_9_an_incomplete_toolkit(plan, tmp_path):
     assert plan(machine(H100, driver="560"))["nvcc"]["path"] == str(whole)
 
 
-def test_a_gcc_without_a_static_libstdcxx_serves_only_local_builds(plan, tmp_path):
-    lacking = "grep -q static-libstdc /proc/$$/cmdline && echo 'ld: cannot find -lstdc++' && exit 1"
-    home = fake_nvcc(tmp_path / "usr", "12.6", lacking).parents[1]
+def test_a_gcc_without_a_static_libstdcxx_serves_only_local_builds(plan, tmp_path, bare_bin):
+    lacking = "case $* in *static-libstdc*) echo 'ld: cannot find -lstdc++'; exit 1;; esac"
+    program(bare_bin / "g++", lacking)
+    home = fake_nvcc(tmp_path / "usr", "12.6").parents[1]
     assert plan(machine(H100), CUDA_HOME=str(home))["host_compiler"]
     tagged = {"CUDA_HOME": str(home), "FLASH_ATTN_PLATFORM_TAG": "manylinux_2_28_x86_64"}
     assert "cannot find -lstdc++" in refusal(plan, machine(), **tagged)

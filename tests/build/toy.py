@@ -6,32 +6,30 @@ from pathlib import Path
 REPOSITORY = Path(__file__).parents[2]
 
 _SOURCES = {
-    "first.cuh": "#pragma once\ninline constexpr float kFirst = 1;\n",
+    "first.cuh": """#pragma once
+inline constexpr float kFirst = 1;
+#define DESCRIBE asm volatile("// fa_kernel {.threads = 1}")
+""",
     "kernel.cu": """#include "first.cuh"
-namespace { __global__ void fill(float* x) { *x = kFirst + FA_HEAD_DIM; } }
+namespace { __global__ void fill(float* x) { DESCRIBE; *x = kFirst + FA_HEAD_DIM; } }
 const void* portable_kernel() { return reinterpret_cast<const void*>(fill); }
 """,
-    "hopper.cu": """static __global__ void fence() { asm volatile("wgmma.fence.sync.aligned;"); }
-const void* hopper_kernel() { return reinterpret_cast<const void*>(fence); }
-""",
-    "api.cpp": """#include <cuda_runtime.h>
-#include <string>
-#include "flash_attn.h"
-int fa_abi_version() { return FA_ABI_VERSION; }
-const char* fa_last_error() {
-  static std::string text = cudaGetErrorString(cudaSuccess);
-  return text.c_str();
+    "hopper.cu": """__global__ void fence() {
+  asm volatile("// fa_kernel {.threads = 128}");
+  asm volatile("wgmma.fence.sync.aligned;");
 }
+""",
+    "api.cpp": """#include "host/gpu_code.h"
+int fa_abi_version() { return FA_ABI_VERSION; }
+const char* fa_last_error() { return fa::kGpuCode.kernels[0].symbol; }
 """,
 }
 _UNITS = """
 
-def units(disabled, hopper):
-    return [
-        Unit("portable", "kernel.cu", Code.PORTABLE, ("FA_HEAD_DIM=64",), ("portable",)),
-        *([Unit("hopper", "hopper.cu", Code.HOPPER, (), ("hopper",))] if hopper else []),
-        Unit("api", "api.cpp", Code.HOST),
-    ]
+def units(disabled, targets):
+    portable = Unit("portable", "kernel.cu", PORTABLE, ("FA_HEAD_DIM=64",), ("portable",))
+    hopper = Unit("hopper", "hopper.cu", HOPPER, (), ("hopper",), hot=True)
+    return [portable, hopper] if 90 in targets else [portable]
 """
 
 
@@ -41,6 +39,9 @@ def make_toy(root):
         shutil.copytree(REPOSITORY / folder, root / folder, ignore=skip)
     for file in ("pyproject.toml", "setup.py", "MANIFEST.in", "LICENSE"):
         shutil.copy(REPOSITORY / file, root)
+    for header in ("csrc/host/gpu_code.h", "csrc/shared/kernel.h"):
+        (root / header).parent.mkdir()
+        shutil.copy(REPOSITORY / header, root / header)
     for file in ("README.md", "flash_attn_2_cuda.py"):
         (root / file).touch()
     for name, text in _SOURCES.items():
