@@ -93,7 +93,7 @@ def _flash_attn_backward(
     """Fills dq, dk and dv; returns softmax_d. `out` and the LSE may cover more keys than k."""
     window = window_size_left, 0 if causal else window_size_right
     request = Request(q, k, v, softmax_scale, *window, softcap, alibi_slopes, dropout=dropout_p)
-    request.deterministic, request.rng_state = deterministic, rng_state
+    request.deterministic, request.rng_state = deterministic, rng_state if dropout_p else None
     return backward_into(request, dout, out, softmax_lse, (dq, dk, dv))
 
 
@@ -126,7 +126,7 @@ def _flash_attn_varlen_backward(
     window = window_size_left, 0 if causal else window_size_right
     request = Request(q, k, v, softmax_scale, *window, softcap, alibi_slopes, dropout=dropout_p)
     set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    request.deterministic, request.rng_state = deterministic, rng_state
+    request.deterministic, request.rng_state = deterministic, rng_state if dropout_p else None
     return backward_into(request, dout, out, softmax_lse, (dq, dk, dv))
 
 

@@ -1,1 +1,1 @@
-"""The families of kernels. `selection.Backend` says what each provides."""
+"""The families of kernels. `interface` says what each provides."""

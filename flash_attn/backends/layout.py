@@ -11,24 +11,24 @@ class LayoutError(Exception):
     """A tensor's address, strides or head size break the rules."""
 
 
-def describe(tensor: Tensor, mask: int) -> tuple[int, int, int, int]:
-    """fa_tensor. `mask` is the number of elements in 16 bytes, less one."""
-    strides, address = tensor.stride(), tensor.data_ptr()
+def strides_of(tensor: Tensor) -> tuple[int, int, int]:
+    """The batch, row and head strides, if they keep every row aligned."""
+    strides = tensor.stride()
     batch, row, head, last = strides if len(strides) == 4 else (0, *strides)
-    if last != 1 or address % ALIGNMENT or (batch | row | head) & mask:
+    if last != 1 or (batch | row | head) & stride_mask(tensor):
         raise LayoutError
-    return address, batch, row, head
+    return batch, row, head
 
 
-def fits(tensor: Tensor, mask: int) -> bool:
-    """Whether the tensor can be described."""
+def fits(tensor: Tensor) -> bool:
+    """Whether kernels can address the tensor as it is."""
     try:
-        describe(tensor, mask)
+        strides_of(tensor)
     except LayoutError:
         return False
-    return True
+    return tensor.data_ptr() % ALIGNMENT == 0
 
 
 def stride_mask(tensor: Tensor) -> int:
-    """The `mask` with which to describe this tensor."""
+    """The bits that must be zero in a stride or a head size."""
     return ALIGNMENT // tensor.element_size() - 1

@@ -6,66 +6,59 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Protocol, cast
+from typing import cast
 
 import torch
-from torch import Tensor
 
 from flash_attn.backends import reference
+from flash_attn.backends.interface import Backend
 from flash_attn.backends.native import Native, gpu_of
-from flash_attn.core.request import Backprop, Request, Sizes
-from flash_attn.dispatch import repeats
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.settings import BACKENDS, Settings
 
 _FIRST_NATIVE_SM = 80
 _FIRST_TRITON_SM = 70
-_forced: str | None = None
 
-
-class Backend(Protocol):
-    """A family of kernels; a module will do.
-
-    It gets a request that `check` has passed, none of whose q, k and v is empty, and fills the
-    tensors that it is given as `csrc/include/flash_attn.h` says. It tells `record` what ran.
-    """
-
-    def forward(
-        self, request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None
-    ) -> repeats.Launch | None:
-        """Append, if asked to; then fill `out`, and `lse` if there is one. Both are contiguous.
-
-        It may return a quicker way to make the same call with other addresses.
-        """
-
-    def backward(self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) -> None:
-        """Fill dq, dk, dv and `delta`. The last, lse and dlse are contiguous."""
+_open_blocks: dict[object, str] = {}  # of `use_backend`, oldest first
+# Replaced whenever a choice may change. Caches have it in their keys, so a thread that is in the
+# middle of a call cannot store an outdated choice for others to find.
+epoch = object()
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Inside the block, the whole process acts as if FLASH_ATTN_BACKEND were `name`."""
+    """Inside the block, the whole process acts as if FLASH_ATTN_BACKEND were `name`.
+
+    Blocks may overlap in any way, as those of two threads do. The newest open one counts.
+    """
     if name not in BACKENDS:
         raise Problem(f"there is no backend {name!r}", fix=f"name one of {', '.join(BACKENDS)}")
-    previous = _force(name)
+    block = object()
+    _open_blocks[block] = name
+    reset()
     try:
         yield
     finally:
-        _force(previous)
+        del _open_blocks[block]
+        reset()
 
 
-def _force(name: str | None) -> str | None:
-    global _forced
-    previous, _forced = _forced, name
-    select.cache_clear()
-    repeats.forget()
-    return previous
+def reset() -> None:
+    """Forget every choice, and so read the environment again."""
+    global epoch
+    epoch = object()
+    _choose.cache_clear()
+
+
+def select(device: torch.device, dtype: torch.dtype) -> Backend:
+    """The backend for such tensors. The environment is read when they are first seen."""
+    return _choose(device, dtype, epoch)
 
 
 @cache
-def select(device: torch.device, dtype: torch.dtype) -> Backend:
-    """The backend for such tensors. The environment is read when they are first seen."""
-    name = _forced or Settings().backend
+def _choose(device: torch.device, dtype: torch.dtype, _epoch: object) -> Backend:
+    forced = list(_open_blocks.values())
+    name = forced[-1] if forced else Settings().backend
     if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         return _triton()
     if name == "reference" or device.type != "cuda":

@@ -13,7 +13,7 @@ class Staging:
     """A call's tensors as kernels accept them. Only those that need it are copied."""
 
     def __init__(self, request: Request, sizes: Sizes) -> None:
-        self._mask = layout.stride_mask(request.q)
+        self._mask = layout.stride_mask(request.k)
         self._written: list[tuple[Tensor, Tensor]] = []
         self.sizes = replace(
             sizes, head_dim=self._padded(sizes.head_dim), value_dim=self._padded(sizes.value_dim)
@@ -64,7 +64,7 @@ class Staging:
                 s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
             ]
             view = tensor.as_strided(tensor.shape, strides)
-            if layout.fits(view, self._mask):
+            if layout.fits(view):
                 return view
         staged = tensor.new_empty((*lead, self._padded(dim)))
         staged[..., :dim] = tensor

@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 
 from flash_attn.core.optional_tensors import check_optional_tensors, tensor_field
-from flash_attn.core.request import Request, Sizes
+from flash_attn.core.request import Backprop, Request, Sizes
 from flash_attn_dist.errors import Problem
 
 MAX_HEAD_DIM = 256
@@ -31,11 +31,48 @@ def check(request: Request) -> Sizes:
     _check_range("dropout_p", request.dropout, 0, 1, "at least 0 and below 1")
     _check_range("softcap", request.softcap, 0, math.inf, "positive, or 0 for none")
     _check_range("num_splits", request.splits, -1, 2**31, "positive, or 0 to have it chosen")
+    _check_range("sm_margin", request.sm_margin, 0, 2**31, "at least 0")
     if request.scale is not None:
         _check_range("softmax_scale", request.scale, -sys.float_info.max, math.inf, "finite")
     sizes = _measure(request)
     check_optional_tensors(request, sizes)
     return sizes
+
+
+def check_backprop(request: Request, sizes: Sizes, backprop: Backprop) -> None:
+    """The same for what a backward pass adds to a checked request."""
+    q = request.q
+    if q.dtype is torch.float8_e4m3fn:
+        raise Problem("FP8 attention has no backward pass", fix="train in bfloat16 or float16")
+    if request.page_table is not None or request.batch_index is not None:
+        raise Problem(
+            "attention over a paged or indexed cache has no backward pass",
+            fix="gather k and v into packed tensors first",
+        )
+    out_shape = (*q.shape[:-1], sizes.value_dim)
+    for name, tensor, shape, dtype in (
+        ("out", backprop.out, out_shape, q.dtype),
+        ("dout", backprop.dout, out_shape, q.dtype),
+        ("softmax_lse", backprop.lse, lse_shape(request, sizes), torch.float32),
+        ("dq", backprop.dq, q.shape, q.dtype),
+        ("dk", backprop.dk, request.k.shape, q.dtype),
+        ("dv", backprop.dv, request.v.shape, q.dtype),
+    ):
+        if tensor.shape != shape or tensor.dtype is not dtype or tensor.device != q.device:
+            raise Problem(
+                f"{name} must be {tuple(shape)} {dtype} on {q.device}, "
+                f"not {tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
+            )
+    backprop.lse = backprop.lse.contiguous()
+    if backprop.dlse is not None:
+        backprop.dlse = backprop.dlse.contiguous()
+
+
+def lse_shape(request: Request, sizes: Sizes) -> tuple[int, ...]:
+    """(batch, heads, rows), or (heads, rows) if q is packed."""
+    if request.cu_seqlens_q is None:
+        return sizes.batch, sizes.heads, sizes.q_rows
+    return sizes.heads, sizes.q_rows
 
 
 def _check_range(name: str, value: float, least: float, limit: float, rule: str) -> None:

@@ -7,23 +7,10 @@ each is contiguous. A tensor that already is so is not copied.
 import torch
 from torch import Tensor
 
-from flash_attn.core.request import Request, Sizes
+from flash_attn.core.request import Request, Sizes, spelling
 from flash_attn_dist.errors import Problem
 
 _Shape = tuple[int | str, ...]  # an axis that is given by name may have any extent
-
-# How callers spell the fields that their interfaces name differently.
-_SPELLING = {
-    "sinks": "s_aux",
-    "seqused_k": "cache_seqlens (or seqused_k)",
-    "leftpad_k": "cache_leftpad (or leftpad_k)",
-    "batch_index": "cache_batch_idx",
-    "page_table": "block_table (or page_table)",
-    "k_new": "the new k",
-    "v_new": "the new v",
-    "cu_seqlens_new": "cu_seqlens_k_new",
-    "rotary_positions": "rotary_seqlens",
-}
 
 
 def check_optional_tensors(request: Request, sizes: Sizes) -> None:
@@ -60,14 +47,13 @@ def tensor_field(request: Request, field: str) -> Tensor:
     """The field's value, once it is known to be a tensor."""
     tensor = getattr(request, field)
     if not isinstance(tensor, Tensor):
-        name = _SPELLING.get(field, field)
-        raise Problem(f"{name} must be a tensor, not {type(tensor).__name__}")
+        raise Problem(f"{spelling(field)} must be a tensor, not {type(tensor).__name__}")
     return tensor
 
 
 def _tensor(request: Request, field: str, *shapes: _Shape) -> Tensor:
     """The same, beside q and with one of these shapes."""
-    tensor, name = tensor_field(request, field), _SPELLING.get(field, field)
+    tensor, name = tensor_field(request, field), spelling(field)
     if tensor.device != request.q.device:
         raise Problem(
             f"{name} is on {tensor.device}, but q is on {request.q.device}",
@@ -93,8 +79,7 @@ def _indices(request: Request, field: str, shape: _Shape) -> Tensor:
     if tensor.dtype is torch.int64:
         tensor = tensor.int()
     elif tensor.dtype is not torch.int32:
-        name = _SPELLING.get(field, field)
-        raise Problem(f"{name} must be int32 or int64, not {tensor.dtype}")
+        raise Problem(f"{spelling(field)} must be int32 or int64, not {tensor.dtype}")
     tensor = _rows_contiguous(tensor)
     setattr(request, field, tensor)
     return tensor
@@ -139,8 +124,8 @@ def _new_rows(request: Request, sizes: Sizes) -> None:
 def _rotary(request: Request, sizes: Sizes) -> None:
     if request.k_new is None:
         raise Problem(
-            "rotary_cos and rotary_sin turn new keys, but there are none",
-            fix="pass k and v, or turn q beforehand with apply_rotary_emb",
+            "rotary_cos and rotary_sin rotate new keys, but there are none",
+            fix="pass k and v, or rotate q beforehand with apply_rotary_emb",
         )
     cos = _tensor(request, "rotary_cos", ("positions", "rotary_dim / 2"))
     sin = _tensor(request, "rotary_sin", tuple(cos.shape))

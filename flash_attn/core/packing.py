@@ -19,11 +19,6 @@ class Packing(NamedTuple):
     unpack: Callable[..., Sequence[Tensor]]
 
 
-def separate(q: Tensor, k: Tensor, v: Tensor) -> Packing:
-    """Tensors that are not packed at all."""
-    return Packing((q, k, v), _as_they_are)
-
-
 def packed_kv(q: Tensor, kv: Tensor) -> tuple[Sequence[Tensor], Packing]:
     """The views of kv as (..., 2, heads, dim)."""
     _check_stack("kv", kv, 2)
@@ -43,10 +38,6 @@ def packed_qkv(qkv: Tensor, num_heads_q: int | None = None) -> tuple[Sequence[Te
         )
     unpack = partial(_split_heads, num_heads_q, kv_heads)
     return unpack(qkv), Packing((qkv,), unpack)
-
-
-def _as_they_are(*qkv: Tensor) -> Sequence[Tensor]:
-    return qkv
 
 
 def _unstack_kv(q: Tensor, kv: Tensor) -> Sequence[Tensor]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
+from operator import attrgetter
 
 from torch import Tensor
 
@@ -12,6 +13,9 @@ class Request:
 
     q is (batch, rows, heads, dim), or (rows, heads, dim) with `cu_seqlens_q`. k and v are laid out
     likewise, or as (pages, page size, heads, dim) with `page_table`.
+
+    The fields are the operators' arguments, and saved `torch.export` programs hold those. So never
+    rename, remove or reorder one: add new fields at the end, with a default that means "absent".
     """
 
     q: Tensor
@@ -52,15 +56,40 @@ class Request:
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
 
+    sm_margin: int = 0  # multiprocessors to leave free for other streams
+
     @property
     def rotary_moves_queries(self) -> bool:
-        """Whether each query turns by its own position, rather than by its sequence's first."""
+        """Whether RoPE gives each query its own position, rather than its sequence's first."""
         return self.window_left >= 0 or self.window_right >= 0 or self.chunk > 0
 
 
 FIELDS = tuple(field.name for field in fields(Request))
 TENSOR_FIELDS = tuple(f.name for f in fields(Request) if f.type in (Tensor, Tensor | None))
 OPTION_FIELDS = tuple(name for name in FIELDS if name not in TENSOR_FIELDS)
+tensors_of, options_of = attrgetter(*TENSOR_FIELDS), attrgetter(*OPTION_FIELDS)
+
+# What users call the fields whose names differ in the interfaces.
+_SPELLING = {
+    "scale": "softmax_scale",
+    "dropout": "dropout_p",
+    "chunk": "attention_chunk",
+    "splits": "num_splits",
+    "sinks": "s_aux",
+    "seqused_k": "cache_seqlens (or seqused_k)",
+    "leftpad_k": "cache_leftpad (or leftpad_k)",
+    "batch_index": "cache_batch_idx",
+    "page_table": "block_table (or page_table)",
+    "k_new": "the new k",
+    "v_new": "the new v",
+    "cu_seqlens_new": "cu_seqlens_k_new",
+    "rotary_positions": "rotary_seqlens",
+}
+
+
+def spelling(field: str) -> str:
+    """A field's name in error messages."""
+    return _SPELLING.get(field, field)
 
 
 @dataclass(slots=True)
@@ -91,3 +120,19 @@ class Backprop:
     dq: Tensor
     dk: Tensor
     dv: Tensor
+
+
+# A pass's operands are all of its tensors, in these orders.
+FORWARD_OPERANDS = (*TENSOR_FIELDS, "out", "lse")
+BACKWARD_OPERANDS = (*TENSOR_FIELDS, *(field.name for field in fields(Backprop)), "delta")
+Operands = tuple[Tensor | None, ...]
+
+backprop_tensors = attrgetter(*(field.name for field in fields(Backprop)))
+
+
+def forward_operands(request: Request, out: Tensor, lse: Tensor | None) -> Operands:
+    return (*tensors_of(request), out, lse)
+
+
+def backward_operands(request: Request, backprop: Backprop, delta: Tensor) -> Operands:
+    return (*tensors_of(request), *backprop_tensors(backprop), delta)

@@ -1,4 +1,4 @@
-"""The rotary embedding's arithmetic."""
+"""The arithmetic of the rotary embedding (RoPE)."""
 
 import torch
 from torch import Tensor
@@ -15,17 +15,17 @@ def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
 def apply_rotary_emb_torch(
     x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
 ) -> Tensor:
-    """Turn the leading features of x (..., rows, heads, dim) by (..., rows, rotary_dim / 2)."""
+    """Rotate the first features of x (..., rows, heads, dim). Tables are (..., rows, half)."""
     cos, sin = (
         (table.repeat_interleave(2, -1) if interleaved else torch.cat((table, table), -1))
         for table in (cos.unsqueeze(-2), sin.unsqueeze(-2))
     )
-    turning, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
-    return torch.cat((turning * cos + rotate_half(turning, interleaved) * sin, rest), -1)
+    rotary, rest = x[..., : cos.shape[-1]], x[..., cos.shape[-1] :]
+    return torch.cat((rotary * cos + rotate_half(rotary, interleaved) * sin, rest), -1)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
-    """x with each row turned, in fp32, by the tables' row at its position, or the nearest one."""
+    """Rotate each row of x by its position, in fp32. Positions are clamped to the tables."""
     positions = positions.clamp(0, cos.shape[0] - 1)
     cos, sin = cos[positions].float(), sin[positions].float()
     return apply_rotary_emb_torch(x.float(), cos, sin, interleaved).to(x.dtype)

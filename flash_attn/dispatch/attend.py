@@ -1,55 +1,54 @@
 """Where every interface hands in its request, which then takes the cheapest route that is right."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flash_attn.core.packing import Packing, separate
+from flash_attn.core.packing import Packing
 from flash_attn.core.request import Request
-from flash_attn.dispatch import execute, operators
-from flash_attn.dispatch.autograd import Attention
+from flash_attn.core.torch_compat import in_autocast
+from flash_attn.dispatch import autograd, dtensor, execute, operators
 from flash_attn.dispatch.tracing import is_traced
 
-_any_autocast = torch._C._is_any_autocast_enabled
+# (out, lse). An LSE that is not wanted may be None.
+Results = tuple[Tensor, Any]
 
 
-def attend(request: Request, wants_lse: bool = True, packing: Packing | None = None) -> Any:
-    """Differentiable attention. Returns (out, lse); an LSE that is not wanted may be None."""
-    if _any_autocast() and _autocast(request):
+def attend(request: Request, wants_lse: bool = True, packing: Packing | None = None) -> Results:
+    """Differentiable attention."""
+    if in_autocast() and _autocast(request):
         packing = None
     if request.dropout:
         _draw_rng_state(request)
     if is_traced(request):
-        return operators.forward(*operators.flatten(request))
-    q, k, v, sinks = request.q, request.k, request.v, request.sinks
-    if torch.is_grad_enabled() and (
-        q.requires_grad or k.requires_grad or v.requires_grad or _is_learnt(sinks)
-    ):
-        packing = packing or separate(q, k, v)
-        return Attention.apply(request, packing, sinks, *packing.sources)
+        return _through_dispatcher(operators.forward, request)
+    if autograd.needs_gradient(request):
+        return autograd.record(request, packing)
     return execute.forward(request, wants_lse)
 
 
-def infer(request: Request, wants_lse: bool = True) -> Any:
+def infer(request: Request, wants_lse: bool = True) -> Results:
     """`attend` outside autograd and autocast; the only route that may append to a cache."""
     if request.dropout:
         _draw_rng_state(request)
-    with torch.no_grad():
-        if is_traced(request):
-            appends = request.k_new is not None
-            operator = operators.append_and_forward if appends else operators.forward
-            return operator(*operators.flatten(request))
+    if not is_traced(request):
         return execute.forward(request, wants_lse)
+    with torch.no_grad():
+        operator = operators.forward if request.k_new is None else operators.append_and_forward
+        return _through_dispatcher(operator, request)
+
+
+def _through_dispatcher(operator: Callable[..., Results], request: Request) -> Results:
+    if dtensor.is_dtensor(request.q):
+        return dtensor.run_on_shards(operator, request)
+    return operator(*operators.flatten(request))
 
 
 def _draw_rng_state(request: Request) -> None:
     """Drawn on the device, it follows `manual_seed` and checkpointing, and each graph replay."""
     request.rng_state = torch.randint(2**32, (2,), device=request.q.device)
-
-
-def _is_learnt(sinks: Tensor | None) -> bool:
-    return isinstance(sinks, Tensor) and sinks.requires_grad
 
 
 def _autocast(request: Request) -> bool:

@@ -51,6 +51,4 @@ def _compute(*fields: Any) -> Tensor:
     return result
 
 
-_operator = operators.define(
-    "dropout_map", f"({operators.schema_of(Request)}) -> Tensor", _compute, _zeros
-)
+_operator = operators.define("dropout_map", _compute, _zeros, results=1)

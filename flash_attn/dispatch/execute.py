@@ -1,52 +1,76 @@
-"""Runs a request on real tensors: check it, allocate the results, let a backend fill them."""
+"""Runs a request on real tensors: check it, allocate the results, let a backend fill them.
+
+The checks convert some arguments, such as int64 lengths. Only a request that needs no conversion
+is remembered; any other is converted and then looked up again.
+"""
+
+from operator import is_
 
 import torch
 from torch import Tensor
 
 from flash_attn.backends import reference
-from flash_attn.backends.selection import Backend, select
-from flash_attn.core.checks import check
-from flash_attn.core.request import Backprop, Request, Sizes
+from flash_attn.backends.interface import Backend
+from flash_attn.backends.selection import select
+from flash_attn.core.checks import check, check_backprop, lse_shape
+from flash_attn.core.request import (
+    OPTION_FIELDS,
+    Backprop,
+    Request,
+    Sizes,
+    backprop_tensors,
+    options_of,
+    tensors_of,
+)
 from flash_attn.dispatch import repeats
-from flash_attn_dist.errors import Problem
+from flash_attn.dispatch.repeats import Repeat
 
 _FP8 = torch.float8_e4m3fn
+_PLAIN_TYPES = frozenset({int, float, bool, type(None)})
 
 
 def forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Tensor | None]:
     """The output, and the LSE if it is wanted."""
-    signature = repeats.signature(request)
-    repeat = repeats.recall(signature)
-    sizes = check(request) if repeat is None else repeat.sizes
-    out = new_out(request, sizes)
-    lse = new_lse(request, sizes) if wants_lse else None
-    if repeat is not None and repeat.launch(request.q, request.k, request.v, out, lse):
-        return out, lse
-    if request.seqused_q is not None:  # backends skip the rows that it leaves out
-        out.zero_()
-        if lse is not None:
-            lse.fill_(request.blind_lse)
-    launch = _backend(request, sizes).forward(request, sizes, out, lse)
-    if signature is not None and launch is not None:
-        repeats.remember(signature, repeats.Repeat(sizes, launch))
+    if request.deterministic or torch.are_deterministic_algorithms_enabled():
+        request.splits = 1  # which asks for batch invariance
+    inputs = tensors_of(request)
+    signature, known = repeats.look_up(request, inputs, "out and lse" if wants_lse else "out")
+    if known is not None:
+        out, lse = _new_results(request, known.sizes, known.lse_shape if wants_lse else None)
+        if known.replay((*inputs, out, lse)):
+            return out, lse
+
+    converted = _unwrap_options(request)
+    sizes = check(request)
+    if converted or not all(map(is_, inputs, tensors_of(request))):
+        return forward(request, wants_lse)
+    shape = lse_shape(request, sizes)
+    with torch.no_grad():
+        out, lse = _new_results(request, sizes, shape if wants_lse else None)
+        if replay := _backend(request, sizes).forward(request, sizes, out, lse):
+            repeats.remember(signature, Repeat(sizes, shape, replay))
     return out, lse
 
 
 def backward(request: Request, backprop: Backprop) -> Tensor:
     """Fill dq, dk and dv. Returns delta = sum(dout * out) - dlse, laid out as the LSE."""
+    if torch.are_deterministic_algorithms_enabled():
+        request.deterministic = True
+    inputs = tensors_of(request) + backprop_tensors(backprop)
+    signature, known = repeats.look_up(request, inputs, "backward")
+    if known is not None:
+        delta = _new_delta(request, backprop)
+        if known.replay((*inputs, delta)):
+            return delta
+
+    converted = _unwrap_options(request)
     sizes = check(request)
-    delta = new_lse(request, sizes)
-    _check_backprop(request, sizes, backprop, delta.shape)
-    backprop.lse = backprop.lse.contiguous()
-    if backprop.dlse is not None:
-        backprop.dlse = backprop.dlse.contiguous()
-    if request.seqused_q is not None:
-        backprop.dq.zero_()
-        delta.zero_()
-    if request.seqused_k is not None or request.leftpad_k is not None:
-        backprop.dk.zero_()
-        backprop.dv.zero_()
-    _backend(request, sizes).backward(request, sizes, backprop, delta)
+    check_backprop(request, sizes, backprop)
+    if converted or not all(map(is_, inputs, tensors_of(request) + backprop_tensors(backprop))):
+        return backward(request, backprop)
+    delta = _new_delta(request, backprop)
+    if replay := _backend(request, sizes).backward(request, sizes, backprop, delta):
+        repeats.remember(signature, Repeat(sizes, delta.shape, replay))
     return delta
 
 
@@ -62,39 +86,48 @@ def new_out(request: Request, sizes: Sizes) -> Tensor:
 
 def new_lse(request: Request, sizes: Sizes) -> Tensor:
     """An uninitialised LSE."""
-    lead = (sizes.batch,) if request.cu_seqlens_q is None else ()
-    return request.q.new_empty(*lead, sizes.heads, sizes.q_rows, dtype=torch.float32)
+    return request.q.new_empty(lse_shape(request, sizes), dtype=torch.float32)
+
+
+def _new_results(
+    request: Request, sizes: Sizes, shape_of_lse: tuple[int, ...] | None
+) -> tuple[Tensor, Tensor | None]:
+    out = new_out(request, sizes)
+    lse = None if shape_of_lse is None else out.new_empty(shape_of_lse, dtype=torch.float32)
+    if request.seqused_q is not None:  # backends skip the rows that it leaves out
+        out.zero_()
+        if lse is not None:
+            lse.fill_(request.blind_lse)
+    return out, lse
+
+
+def _new_delta(request: Request, backprop: Backprop) -> Tensor:
+    """Also zeroes the rows of the gradients that backends skip."""
+    delta = torch.empty_like(backprop.lse)
+    if request.seqused_q is not None:
+        backprop.dq.zero_()
+        delta.zero_()
+    if request.seqused_k is not None or request.leftpad_k is not None:
+        backprop.dk.zero_()
+        backprop.dv.zero_()
+    return delta
+
+
+def _unwrap_options(request: Request) -> bool:
+    """Take numbers out of tensors and arrays, which may change in place. True if any."""
+    options = options_of(request)
+    if _PLAIN_TYPES.issuperset(map(type, options)):
+        return False
+    pairs = zip(OPTION_FIELDS, options, strict=True)
+    wrapped = [(field, value) for field, value in pairs if hasattr(value, "item")]
+    for field, value in wrapped:
+        setattr(request, field, value.item())
+    return bool(wrapped)
 
 
 def _backend(request: Request, sizes: Sizes) -> Backend:
     backend = select(request.q.device, request.q.dtype)
+    backend.FEATURES.check(request, sizes)
     if all((sizes.batch, sizes.heads, sizes.q_rows, sizes.k_rows, sizes.k_batches, sizes.max_k)):
         return backend
     return reference  # nothing to multiply, so the kernels need not handle empty tensors
-
-
-def _check_backprop(
-    request: Request, sizes: Sizes, backprop: Backprop, lse_shape: torch.Size
-) -> None:
-    q = request.q
-    if q.dtype is _FP8:
-        raise Problem("FP8 attention has no backward pass", fix="train in bfloat16 or float16")
-    if request.page_table is not None or request.batch_index is not None:
-        raise Problem(
-            "attention over a paged or indexed cache has no backward pass",
-            fix="gather k and v into packed tensors first",
-        )
-    out_shape = (*q.shape[:-1], sizes.value_dim)
-    for name, tensor, shape, dtype in (
-        ("out", backprop.out, out_shape, q.dtype),
-        ("dout", backprop.dout, out_shape, q.dtype),
-        ("softmax_lse", backprop.lse, lse_shape, torch.float32),
-        ("dq", backprop.dq, q.shape, q.dtype),
-        ("dk", backprop.dk, request.k.shape, q.dtype),
-        ("dv", backprop.dv, request.v.shape, q.dtype),
-    ):
-        if tensor.shape != shape or tensor.dtype is not dtype or tensor.device != q.device:
-            raise Problem(
-                f"{name} must be {tuple(shape)} {dtype} on {q.device}, "
-                f"not {tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
-            )

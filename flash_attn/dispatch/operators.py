@@ -1,6 +1,7 @@
 """`execute` as PyTorch operators, for the compiler, export and dispatch modes.
 
-Each takes a request's fields in order, so the schemas follow from `Request` itself.
+Each takes a request's fields in order, so the schemas follow from `Request` itself. Saved programs
+pass the fields of release 0.1.0 and no others, so every later field comes last and has a default.
 """
 
 import inspect
@@ -12,8 +13,14 @@ from torch import Tensor
 
 from flash_attn.core.checks import check
 from flash_attn.core.request import FIELDS, Backprop, Request
+from flash_attn.core.torch_compat import replaceable_library
 from flash_attn.dispatch import execute
 
+Operator = Callable[..., Any]
+
+_NAMESPACE = "flash_attn"
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+_REQUIRED_FIELDS = FIELDS.index("v_descale") + 1  # those of release 0.1.0
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -22,44 +29,66 @@ _SCHEMA_TYPES = {
     float | None: "float?",
     bool: "bool",
 }
+_libraries: list[torch.library.Library] = []  # dropping one would remove its operator
 
 
-def schema_of(
-    source: Callable[..., Any], mutates: Collection[str] = (), defaults: bool = False
-) -> str:
-    """The parameters of `source` in the dispatcher's notation."""
-    arguments = []
-    for name, parameter in inspect.signature(source).parameters.items():
+def _parameters(
+    source: Callable[..., Any], mutates: Collection[str] = (), required: int = 0
+) -> list[str]:
+    """The parameters of `source` in the dispatcher's notation. The first few get no default."""
+    declarations = []
+    for index, (name, parameter) in enumerate(inspect.signature(source).parameters.items()):
         kind = _SCHEMA_TYPES[parameter.annotation]
         if name in mutates:
             kind = kind.replace("Tensor", f"Tensor({name}!)")
-        has_default = defaults and parameter.default is not parameter.empty
-        arguments.append(f"{kind} {name}={parameter.default}" if has_default else f"{kind} {name}")
-    return ", ".join(arguments)
+        optional = index >= required and parameter.default is not parameter.empty
+        declarations.append(f"{kind} {name}={parameter.default}" if optional else f"{kind} {name}")
+    return declarations
+
+
+def _schema(parameters: list[str], results: int) -> str:
+    return f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * results)})"
 
 
 def define(
-    name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Register `flash_attn::<name>`. `fake` returns tensors of the right shapes and no values."""
-    qualified = f"flash_attn::{name}"
-    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
+    name: str,
+    real: Operator,
+    fake: Operator,
+    results: int,
+    mutates: Collection[str] = (),
+    more: Collection[str] = (),
+) -> Operator:
+    """Register an operator over a request's fields, with `more` after the required ones.
+
+    `fake` returns tensors of the right shapes and no values.
+    """
+    qualified = f"{_NAMESPACE}::{name}"
+    parameters = _parameters(Request, mutates, _REQUIRED_FIELDS)
+    parameters[_REQUIRED_FIELDS:_REQUIRED_FIELDS] = more
+    torch.library.define(qualified, _schema(parameters, results), tags=_TAGS)
     torch.library.impl(qualified, "default", real)
     torch.library.register_fake(qualified, fake)
-    operator: Callable[..., Any] = getattr(torch.ops.flash_attn, name).default
+    operator: Operator = getattr(torch.ops.flash_attn, name).default
     return operator
 
 
-def define_composite(
-    function: Callable[..., Any], mutates: Collection[str] = ()
-) -> Callable[..., Any]:
-    """Register `function` under its own name, as an operator that tracers look through."""
-    qualified = f"flash_attn::{function.__name__}"
-    results = ", ".join(["Tensor"] * (len(get_args(function.__annotations__["return"])) or 1))
-    schema = f"({schema_of(function, mutates, defaults=True)}) -> ({results})"
-    torch.library.define(qualified, schema, tags=torch.Tag.pt2_compliant_tag)
-    torch.library.impl(qualified, "CompositeImplicitAutograd", function)
-    operator: Callable[..., Any] = getattr(torch.ops.flash_attn, function.__name__)
+def define_composite(function: Callable[..., Any], mutates: Collection[str] = ()) -> Operator:
+    """Register `function` as an operator that tracers look through, under two names.
+
+    Its own name is FlashAttention's, and saved programs hold it. Clients with a copy of that
+    project's Python layer (Evo 2) define it too, before or after this import, and theirs wins.
+    So the operator that is returned has `_wrapped` before that name.
+    """
+    results = len(get_args(function.__annotations__["return"])) or 1
+    schema = _schema(_parameters(function, mutates), results)
+    ours = f"_wrapped{function.__name__}"
+    for name in (function.__name__, ours):
+        if not hasattr(torch.ops.flash_attn, name):
+            library = replaceable_library(_NAMESPACE, name)
+            library.define(name + schema, tags=_TAGS)
+            library.impl(name, function, "CompositeImplicitAutograd")
+            _libraries.append(library)
+    operator: Operator = getattr(torch.ops.flash_attn, ours)
     return operator
 
 
@@ -78,14 +107,29 @@ def _fake_forward(*fields: Any) -> tuple[Tensor, Tensor]:
     return execute.new_out(request, sizes), execute.new_lse(request, sizes)
 
 
+_SAVED = ("Tensor out", "Tensor lse", "Tensor dout", "Tensor? dlse")
+
+
+def _split_backward(arguments: tuple[Any, ...]) -> tuple[Request, tuple[Any, ...]]:
+    end = _REQUIRED_FIELDS + len(_SAVED)
+    request = Request(*arguments[:_REQUIRED_FIELDS], *arguments[end:])
+    return request, arguments[_REQUIRED_FIELDS:end]
+
+
+def backward_arguments(request: Request, backprop: Backprop) -> list[Any]:
+    """A backward pass as its operator's arguments."""
+    fields, saved = flatten(request), [backprop.out, backprop.lse, backprop.dout, backprop.dlse]
+    return fields[:_REQUIRED_FIELDS] + saved + fields[_REQUIRED_FIELDS:]
+
+
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    request, given = Request(*arguments[: len(FIELDS)]), arguments[len(FIELDS) :]
+    request, saved = _split_backward(arguments)
     gradients = _new_gradients(request)
-    return *gradients, execute.backward(request, Backprop(*given, *gradients))
+    return *gradients, execute.backward(request, Backprop(*saved, *gradients))
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    request = Request(*arguments[: len(FIELDS)])
+    request, _ = _split_backward(arguments)
     return *_new_gradients(request), execute.new_lse(request, check(request))
 
 
@@ -93,28 +137,18 @@ def _new_gradients(request: Request) -> list[Tensor]:
     return [tensor.new_empty(tensor.shape) for tensor in (request.q, request.k, request.v)]
 
 
-forward = define("forward", f"({schema_of(Request)}) -> (Tensor, Tensor)", _forward, _fake_forward)
+forward = define("forward", _forward, _fake_forward, results=2)
 append_and_forward = define(
-    "append_and_forward",
-    f"({schema_of(Request, mutates=('k', 'v'))}) -> (Tensor, Tensor)",
-    _forward,
-    _fake_forward,
+    "append_and_forward", _forward, _fake_forward, results=2, mutates=("k", "v")
 )
 # It returns the gradients rather than filling them: Inductor 2.4 would merge three empty buffers
 # of one shape into one. The compiler removes the copies below.
-_backward_operator = define(
-    "backward",
-    f"({schema_of(Request)}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
-    _backward,
-    _fake_backward,
-)
+backward = define("backward", _backward, _fake_backward, results=4, more=_SAVED)
 
 
-def backward(request: Request, backprop: Backprop) -> Tensor:
+def backward_into(request: Request, backprop: Backprop) -> Tensor:
     """`execute.backward` through the dispatcher."""
-    given = backprop.out, backprop.lse, backprop.dout, backprop.dlse
-    results: tuple[Tensor, ...] = _backward_operator(*flatten(request), *given)
+    results: tuple[Tensor, ...] = backward(*backward_arguments(request, backprop))
     backprop.dq.copy_(results[0])
     backprop.dk.copy_(results[1])
     backprop.dv.copy_(results[2])

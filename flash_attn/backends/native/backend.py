@@ -1,102 +1,123 @@
-"""Calls the library: pack, launch, and turn a failed status into an error with its remedy."""
+"""Calls the library: describe, launch, and turn a failed status into an error with its remedy."""
 
 from ctypes import byref, c_int64, c_void_p
-from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from flash_attn.backends import record
+from flash_attn.backends.interface import COMMON_FIELDS, Features, Replay
 from flash_attn.backends.layout import LayoutError
-from flash_attn.backends.native import abi, loader
+from flash_attn.backends.native import abi, calls, loader
 from flash_attn.backends.staging import Staging
-from flash_attn.core.request import Backprop, Request, Sizes
-from flash_attn.dispatch.repeats import Launch
+from flash_attn.core.request import (
+    Backprop,
+    Operands,
+    Request,
+    Sizes,
+    backward_operands,
+    forward_operands,
+)
 from flash_attn_dist import remedies
 from flash_attn_dist.errors import Problem
 
-_NO_BYTES = c_int64(0)
-
 
 class Native:
-    """One family of the library's kernels on one GPU."""
+    """One family of the library's kernels on one GPU. See `Backend`."""
+
+    # What the C interface can express. The library refuses what a family or a build lacks.
+    FEATURES = Features(
+        "native CUDA",
+        handles=(*COMMON_FIELDS, "q_descale", "k_descale", "v_descale"),
+        dtypes=(torch.float16, torch.bfloat16, torch.float8_e4m3fn),
+        max_head_dim=256,
+        alternative="triton",
+    )
 
     def __init__(self, device: torch.device, family: str) -> None:
-        self._family = abi.FAMILIES[family]
-        self._forward = _Entry(device, "forward")
-        self._backward = _Entry(device, "backward")
+        self._device, self._family = device, abi.FAMILIES[family]
 
     def forward(
         self, request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None
-    ) -> Launch | None:
-        """See `Backend`."""
+    ) -> Replay | None:
         try:
-            call, held = abi.forward_call(request, sizes, self._family, out, lse)
+            return self._run("forward", request, sizes, forward_operands(request, out, lse))
         except LayoutError:
             staging = Staging(request, sizes)
-            out = staging.output(out)
-            call, held = abi.forward_call(staging.request, staging.sizes, self._family, out, lse)
-            self._forward.launch(call)
-            staging.write_back()
-            return None
-        self._forward.launch(call)
-        return partial(self._again, abi.Template(call, held))
+        operands = forward_operands(staging.request, staging.output(out), lse)
+        self._run("forward", staging.request, staging.sizes, operands)
+        staging.write_back()
+        return None
 
-    def _again(
+    def backward(
+        self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor
+    ) -> Replay | None:
+        try:
+            operands = backward_operands(request, backprop, delta)
+            return self._run("backward", request, sizes, operands)
+        except LayoutError:
+            staging = Staging(request, sizes)
+        operands = backward_operands(staging.request, staging.backprop(backprop), delta)
+        self._run("backward", staging.request, staging.sizes, operands)
+        staging.write_back()
+        return None
+
+    def _run(
         self,
-        template: abi.Template,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        out: Tensor,
-        lse: Tensor | None,
-    ) -> bool:
-        try:
-            self._forward.launch(template.fill(q, k, v, out, lse))
-        except LayoutError:
-            return False
-        return True
-
-    def backward(self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) -> None:
-        """See `Backend`."""
-        try:
-            call = abi.backward_call(request, sizes, self._family, backprop, delta)
-        except LayoutError:
-            staging = Staging(request, sizes)
-            backprop = staging.backprop(backprop)
-            call = abi.backward_call(staging.request, staging.sizes, self._family, backprop, delta)
-            self._backward.launch(call)
-            staging.write_back()
-        else:
-            self._backward.launch(call)
+        direction: Literal["forward", "backward"],
+        request: Request,
+        sizes: Sizes,
+        operands: Operands,
+    ) -> Replay:
+        describe = calls.forward_call if direction == "forward" else calls.backward_call
+        call = describe(request, sizes, self._family, operands)
+        launch = _Launcher(self._device, direction, call).launch
+        if not launch(operands):
+            raise LayoutError
+        return launch
 
 
-class _Entry:
-    """fa_forward or fa_backward, with its plan. Declaring `argtypes` would double a call's cost."""
+class _Launcher:
+    """One call of fa_forward or fa_backward. Declaring `argtypes` would double its cost."""
 
-    def __init__(self, device: torch.device, direction: Literal["forward", "backward"]) -> None:
-        self._device, self._direction = device, direction
+    def __init__(
+        self, device: torch.device, direction: Literal["forward", "backward"], call: calls.Call
+    ) -> None:
+        self._device, self._direction, self._call = device, direction, call
         self._library = loader.library_for(device)
-        self._run = getattr(self._library, f"fa_{direction}")
-        self._ask = getattr(self._library, f"fa_plan_{direction}")
+        self._entry = getattr(self._library, f"fa_{direction}")
+        self._workspace_bytes = c_int64(0)  # most calls need none, so the first try has none
 
-    def launch(self, call: bytes) -> None:
-        # Most calls need no workspace, so trying without one is cheaper than asking first.
-        status = self._run(call, None, _NO_BYTES)
+    def launch(self, operands: Operands) -> bool:
+        """See `Replay`."""
+        words = self._call.fill(operands)
+        if words is None:
+            return False
+        struct = c_void_p(words.buffer_info()[0])
+        status = self._try(struct, self._workspace_bytes)
         if status == abi.NEEDS_WORKSPACE:
-            size = self._plan(call).workspace_bytes
-            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-            status = self._run(call, c_void_p(workspace.data_ptr()), c_int64(size))
+            self._workspace_bytes = size = c_int64(self._plan(struct).workspace_bytes)
+            status = self._try(struct, size)
         if status:
             raise self._problem(status)
         if record.recordings:
-            plan = self._plan(call)
+            plan = self._plan(struct)
             record.note(record.Kernel(plan.family.decode(), self._direction, plan.kernel.decode()))
+        return True
 
-    def _plan(self, call: bytes) -> abi.Plan:
+    def _try(self, struct: c_void_p, size: c_int64) -> int:
+        status: int
+        if size:
+            workspace = torch.empty(size.value, dtype=torch.uint8, device=self._device)
+            status = self._entry(struct, c_void_p(workspace.data_ptr()), size)
+        else:
+            status = self._entry(struct, None, size)
+        return status
+
+    def _plan(self, struct: c_void_p) -> abi.Plan:
         plan = abi.Plan()
-        if status := self._ask(call, byref(plan)):
+        if status := getattr(self._library, f"fa_plan_{self._direction}")(struct, byref(plan)):
             raise self._problem(status)
         return plan
 

@@ -3,7 +3,18 @@
 It reads lengths on the host, so on a GPU it synchronises and cannot be captured in a graph.
 """
 
+import torch
+
+from flash_attn.backends.interface import COMMON_FIELDS, Features
 from flash_attn.backends.reference.backward import backward
 from flash_attn.backends.reference.forward import forward
 
-__all__ = ["backward", "forward"]
+FEATURES = Features(
+    "reference",
+    handles=(*COMMON_FIELDS, "q_descale", "k_descale", "v_descale"),
+    dtypes=(torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn),
+    max_head_dim=256,
+    alternative="auto",
+)
+
+__all__ = ["FEATURES", "backward", "forward"]

@@ -1,4 +1,4 @@
-"""Writes new rows into the cache, and applies the rotary embedding."""
+"""Writes new rows into the cache, and applies the rotary embedding (RoPE)."""
 
 from dataclasses import replace
 
@@ -18,7 +18,7 @@ from flash_attn.core.rotation import rotate
 
 
 def append(request: Request, sizes: Sizes) -> Request:
-    """Update the cache in place. Returns the request with its queries turned."""
+    """Update the cache in place. Returns the request with its queries rotated."""
     assert request.k_new is not None and request.v_new is not None and request.seqused_k is not None
     q = request.q if request.rotary_cos is None else request.q.clone()
     queries = spans(request.cu_seqlens_q, sizes.batch, sizes.q_rows)
@@ -27,16 +27,16 @@ def append(request: Request, sizes: Sizes) -> Request:
     for index, room in enumerate(key_rooms(request, sizes)):
         k, v = (news[index].of(tensor)[0] for tensor in (request.k_new, request.v_new))
         if request.rotary_cos is not None:
-            k = _turned(request, k, firsts[index], moving=True)
+            k = _rotated(request, k, firsts[index], moving=True)
             rows = queries[index].of(q)[0]
-            rows.copy_(_turned(request, rows, firsts[index], request.rotary_moves_queries))
+            rows.copy_(_rotated(request, rows, firsts[index], request.rotary_moves_queries))
         if request.k.numel():
             _write(indexable(request.k), room, starts[index], indexable(k))
             _write(indexable(request.v), room, starts[index], indexable(v))
     return replace(request, q=q)
 
 
-def _turned(request: Request, rows: Tensor, first: int, moving: bool) -> Tensor:
+def _rotated(request: Request, rows: Tensor, first: int, moving: bool) -> Tensor:
     assert request.rotary_cos is not None and request.rotary_sin is not None
     positions = first + torch.arange(len(rows), device=rows.device) * moving
     return rotate(

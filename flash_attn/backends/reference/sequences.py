@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -56,7 +56,8 @@ def groups(request: Request, sizes: Sizes) -> Iterator[Group]:
         return
     lengths = (request.cu_seqlens_q, request.cu_seqlens_k, request.seqused_q, request.seqused_k)
     places = (request.leftpad_k, request.batch_index, request.page_table)
-    if all(tensor is None for tensor in (*lengths, *places)):
+    # A batched product may sum in another order than a single one, so `splits` at 1 rules it out.
+    if request.splits != 1 and all(tensor is None for tensor in (*lengths, *places)):
         every = slice(0, sizes.batch)
         yield Group(every, Span(every, range(sizes.q_rows)), Span(every, range(sizes.k_rows)))
         return
@@ -82,7 +83,12 @@ def spans(cu_seqlens: Tensor | None, batch: int, rows: int) -> list[Span]:
     """All rows of each sequence of a tensor whose row axis has this extent."""
     if cu_seqlens is None:
         return [Span(slice(index, index + 1), range(rows)) for index in range(batch)]
-    return [Span(None, range(*ends)) for ends in pairwise(cu_seqlens.clamp(0, rows).tolist())]
+    return [Span(None, range(*ends)) for ends in pairwise(_rising(cu_seqlens.clamp(0, rows)))]
+
+
+def _rising(offsets: Tensor) -> list[int]:
+    """A fixed-size buffer of offsets may end in zeros or -1, which are empty sequences."""
+    return list(accumulate(offsets.tolist(), max))
 
 
 def new_spans(request: Request, sizes: Sizes) -> list[Span]:
@@ -98,7 +104,7 @@ def key_rooms(request: Request, sizes: Sizes) -> Sequence[Span | PagedSpan]:
         room = range(request.page_table.shape[1] * sizes.k_rows)
         lengths = [len(room)] * sizes.batch
         if request.cu_seqlens_k is not None and request.seqused_k is None:
-            lengths = request.cu_seqlens_k.long().diff().clamp(min=0).tolist()
+            lengths = [end - start for start, end in pairwise(_rising(request.cu_seqlens_k))]
         pairs = zip(request.page_table, lengths, strict=True)
         return [PagedSpan(pages, room[:length]) for pages, length in pairs]
     if request.batch_index is not None:

@@ -42,9 +42,12 @@ class Tiles:
         return _blocks(0, self._queries)
 
     def key_blocks(self, rows: slice) -> Iterator[slice]:
-        """The columns of those tiles of these rows that lie in the window."""
-        shift = self._keys - self._queries
-        first, end = rows.start + shift - self._left, rows.stop + shift + self._right
+        """The columns of these rows' tiles. Keys that no row sees may lie on freed pages."""
+        shift, chunk = self._keys - self._queries, self._request.chunk
+        top, bottom = rows.start + shift, rows.stop - 1 + shift
+        first, end = top - self._left, bottom + self._right + 1
+        if chunk > 0:
+            first, end = max(first, top // chunk * chunk), min(end, (bottom // chunk + 1) * chunk)
         return _blocks(max(first, 0), min(end, self._keys))
 
     def logits(self, rows: slice, columns: slice) -> Tensor:
@@ -82,7 +85,10 @@ class Tiles:
         return tile * self.kept(rows, columns) / (1 - share) if share else tile
 
     def _operand(self, tensor: Tensor, descale: Tensor | None) -> Tensor:
-        tensor = self.split_heads(tensor).float().contiguous()
+        # Always a copy: the order of a product's sums may depend on its operands' alignment.
+        tensor = self.split_heads(tensor).to(
+            torch.float32, memory_format=torch.contiguous_format, copy=True
+        )
         return tensor if descale is None else tensor * self._per_head(descale[self._sequences])
 
     def _per_head(self, values: Tensor) -> Tensor:

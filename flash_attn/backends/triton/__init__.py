@@ -8,6 +8,6 @@ from packaging.version import Version
 if Version(triton.__version__) < Version("3.3" if torch.version.hip else "3.4"):
     raise ImportError(f"Triton {triton.__version__} is too old; ROCm needs 3.3 and CUDA 3.4")
 
-from flash_attn.backends.triton.backend import backward, forward
+from flash_attn.backends.triton.backend import FEATURES, backward, forward
 
-__all__ = ["backward", "forward"]
+__all__ = ["FEATURES", "backward", "forward"]

@@ -36,13 +36,16 @@ def layout_of(request: Request, sizes: Sizes) -> Layout:
         pages = Pages(table, table.stride(0), sizes.k_rows)
         k_rows = min(table.shape[1] * sizes.k_rows, MAX_ROWS)
     new_rows = 0 if request.k_new is None else request.k_new.shape[-3]
+    q_offsets = _offsets(request.cu_seqlens_q)
+    shared = request.cu_seqlens_k is request.cu_seqlens_q
+    k_offsets = q_offsets if shared else _offsets(request.cu_seqlens_k)
     return Layout(
         sizes.batch,
         sizes.kv_heads,
         sizes.heads // sizes.kv_heads,
-        Axis(sizes.q_rows, _integers(request.cu_seqlens_q), _integers(request.seqused_q)),
-        Axis(k_rows, _integers(request.cu_seqlens_k), _integers(request.seqused_k)),
-        Axis(new_rows, _integers(request.cu_seqlens_new if new_rows else None), _NO_INTEGERS),
+        Axis(sizes.q_rows, q_offsets, _integers(request.seqused_q)),
+        Axis(k_rows, k_offsets, _integers(request.seqused_k)),
+        Axis(new_rows, _offsets(request.cu_seqlens_new if new_rows else None), _NO_INTEGERS),
         _integers(request.leftpad_k),
         _integers(request.batch_index),
         sizes.k_batches,
@@ -71,6 +74,11 @@ def rotary_of(request: Request) -> Rotary | None:
 
 def _integers(array: Tensor | None) -> Tensor:
     return _NO_INTEGERS if array is None else array
+
+
+def _offsets(cu_seqlens: Tensor | None) -> Tensor:
+    """The kernels search offsets, so these must not fall. A fixed buffer may end in 0 or -1."""
+    return _NO_INTEGERS if cu_seqlens is None else cu_seqlens.cummax(0).values
 
 
 def _modifiers(request: Request, sizes: Sizes) -> Modifiers | None:

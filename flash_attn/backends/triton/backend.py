@@ -5,6 +5,7 @@ from torch import Tensor
 from triton.runtime import JITFunction
 
 from flash_attn.backends import record
+from flash_attn.backends.interface import COMMON_FIELDS, Features
 from flash_attn.backends.staging import Staging
 from flash_attn.backends.triton import plan
 from flash_attn.backends.triton.arguments import MAX_ROWS
@@ -12,6 +13,14 @@ from flash_attn.backends.triton.gpu import INTERPRETER, Gpu, gpu_of
 from flash_attn.backends.triton.kernels.memory import load
 from flash_attn.core.request import Backprop, Request, Sizes
 from flash_attn_dist.errors import Problem
+
+FEATURES = Features(
+    "triton",
+    handles=COMMON_FIELDS,
+    dtypes=(torch.float16, torch.bfloat16),
+    max_head_dim=256,
+    alternative="reference",
+)
 
 _INTERPRETED = not isinstance(load, JITFunction)
 
@@ -39,13 +48,7 @@ def backward(request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) 
 
 def _gpu_for(request: Request, sizes: Sizes) -> Gpu:
     """The GPU that runs the request, unless the kernels cannot serve it."""
-    dtype = request.q.dtype
-    if dtype not in (torch.float16, torch.bfloat16):
-        raise Problem(
-            f"the triton backend has no kernels for {dtype}",
-            fix="cast q, k and v to bfloat16 or float16",
-        )
-    if _INTERPRETED and dtype is torch.bfloat16:
+    if _INTERPRETED and request.q.dtype is torch.bfloat16:
         raise Problem(
             "Triton's interpreter computes bfloat16 products wrongly",
             fix="cast q, k and v to float16, or unset TRITON_INTERPRET",

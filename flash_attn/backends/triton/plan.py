@@ -10,7 +10,7 @@ from torch import Tensor
 from flash_attn.backends.triton import arguments
 from flash_attn.backends.triton.arguments import floats, view
 from flash_attn.backends.triton.gpu import Gpu
-from flash_attn.backends.triton.kernels.append import append, turn_queries
+from flash_attn.backends.triton.kernels.append import append, rotate_queries
 from flash_attn.backends.triton.kernels.backward import Saved, backward_keys, backward_queries
 from flash_attn.backends.triton.kernels.forward import MAX_SPLITS, Results, forward, merge
 from flash_attn.backends.triton.kernels.schedule import programs
@@ -19,7 +19,7 @@ from flash_attn.backends.triton.launch import Launch
 from flash_attn.backends.triton.tiles import Tile, tiles_for, width_of
 from flash_attn.core.request import Backprop, Request, Sizes
 
-_COPIED_ROWS = 8  # by one program that appends or turns rows
+_COPIED_ROWS = 8  # by one program that appends or rotates rows
 _FEWEST_KEYS_OF_A_SPLIT = 256
 
 
@@ -37,11 +37,12 @@ def forward_launches(
         q = q.new_empty(q.shape)
         values = view(request.q), view(q), layout, rotary, int(request.rotary_moves_queries)
         grid = programs(layout.queries, sizes.batch, 1, sizes.heads, _COPIED_ROWS), 1, 1
-        yield Launch(turn_queries, grid, values, (_COPIED_ROWS, widths[0]))
+        yield Launch(rotate_queries, grid, values, (_COPIED_ROWS, widths[0]))
 
     tiles = tiles_for(gpu, max(widths))
     is_short = _mean_length(layout.queries, sizes.batch) * layout.group <= tiles.decode.owned
-    tile = tiles.decode if is_short else tiles.forward
+    # The two tiles round differently, and the batch must not choose if `splits` is 1.
+    tile = tiles.decode if is_short and request.splits != 1 else tiles.forward
     if layout.pages:  # Triton shares the stages between the look-up and the load that needs it
         tile = tile._replace(stages=2 * tile.stages - 1)
     count = programs(layout.queries, sizes.batch, sizes.kv_heads, layout.group, tile.owned)
@@ -99,7 +100,8 @@ def _splits(request: Request, layout: Layout, count: int, gpu: Gpu) -> int:
     if request.seqused_q is not None:  # `merge` would write the rows that it leaves out
         return 1
     keys = layout.keys.rows if layout.pages else _mean_length(layout.keys, layout.batch)
-    chosen = min(2 * gpu.processors // count, keys // _FEWEST_KEYS_OF_A_SPLIT)
+    processors = max(gpu.processors - request.sm_margin, 1)
+    chosen = min(2 * processors // count, keys // _FEWEST_KEYS_OF_A_SPLIT)
     return max(1, min(int(request.splits) if request.splits > 0 else chosen, MAX_SPLITS.value))
 
 

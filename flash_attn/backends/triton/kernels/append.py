@@ -1,4 +1,4 @@
-"""Writes new rows into the cache, and applies the rotary embedding to them and to the queries."""
+"""Writes new rows into the cache, and applies RoPE to them and to the queries."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from flash_attn.backends.triton.kernels.sequences import Layout, cache_place, cl
 
 
 class Rotary(NamedTuple):
-    """Contiguous (rows, half) tables, which turn the first 2 * half features."""
+    """Contiguous (rows, half) tables, which rotate the first 2 * half features."""
 
     cos: tl.tensor
     sin: tl.tensor
@@ -45,14 +45,14 @@ def append(
     if rotary is None:
         store(k, target, load(k_new, rows, width))
     else:
-        store(k, target, _turned(k_new, rows, rotary, work.sequence, steps, width))
+        store(k, target, _rotated(k_new, rows, rotary, work.sequence, steps, width))
     store(v, target, load(v_new, rows, width))
 
 
 @triton.jit
-def turn_queries(
+def rotate_queries(
     q: View,
-    turned: View,
+    rotated: View,
     layout: Layout,
     rotary: Rotary,
     step: tl.tensor,
@@ -67,11 +67,11 @@ def turn_queries(
     span = room(layout.queries, work.sequence, layout.batch)
     rows = tile_rows(work, span, heads, owned)
     steps = (rows.row - span.start) * step
-    store(turned, rows, _turned(q, rows, rotary, work.sequence, steps, width))
+    store(rotated, rows, _rotated(q, rows, rotary, work.sequence, steps, width))
 
 
 @triton.jit
-def _turned(
+def _rotated(
     view: View,
     rows: Place,
     rotary: Rotary,
@@ -81,12 +81,12 @@ def _turned(
 ) -> tl.tensor:
     positions = clamp(tl.load(rotary.positions + sequence).to(tl.int64) + steps, 0, rotary.rows - 1)
     columns = tl.arange(0, width)
-    turns, is_second = (columns < 2 * rotary.half)[None, :], columns // rotary.gap % 2 == 1
+    rotates, is_second = (columns < 2 * rotary.half)[None, :], columns // rotary.gap % 2 == 1
     pair = columns // (2 * rotary.gap) * rotary.gap + columns % rotary.gap
     angles = positions[:, None] * rotary.half + pair[None, :]
-    cos = tl.load(rotary.cos + angles, turns).to(tl.float32)
-    sin = tl.load(rotary.sin + angles, turns).to(tl.float32)
+    cos = tl.load(rotary.cos + angles, rotates).to(tl.float32)
+    sin = tl.load(rotary.sin + angles, rotates).to(tl.float32)
     own = load(view, rows, width).to(tl.float32)
     partners = columns + tl.where(is_second, -rotary.gap, rotary.gap)
     partner = load_columns(view, rows, partners).to(tl.float32)
-    return tl.where(turns, own * cos + partner * tl.where(is_second[None, :], sin, -sin), own)
+    return tl.where(rotates, own * cos + partner * tl.where(is_second[None, :], sin, -sin), own)

@@ -1,7 +1,7 @@
-"""The forward pass: a tile of queries meets its keys block by block, with a running softmax.
+"""The forward pass: a program owns a tile of queries, and runs an online softmax over the keys.
 
-The query heads of one KV head share a tile, so decoding reads each key once. The grid's second
-axis splits the keys; `merge` then joins the parts.
+With GQA, the query heads of one KV head share a tile, so decoding reads each key once. The grid's
+second axis splits the keys (split-K); `merge` then joins the parts.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from flash_attn.backends.triton.kernels.memory import (
     write,
 )
 from flash_attn.backends.triton.kernels.schedule import find_work, tile_rows
-from flash_attn.backends.triton.kernels.scores import LOG2_E, Pairs, Scoring, drop, gain, score
+from flash_attn.backends.triton.kernels.scores import LOG2_E, Pairs, Scoring, drop, score, unit
 from flash_attn.backends.triton.kernels.sequences import Layout, cache_place, find_sequence
 
 MAX_SPLITS = tl.constexpr(64)
@@ -60,9 +60,7 @@ def forward(
     split, splits = tl.program_id(1), tl.num_programs(1)
     share = _share(band.some, split, splits, streamed)
 
-    # A sink is a key with a zero value, which comes before all the others.
-    peak = read(sinks, rows.head, rows.exists & sequence.real & (split == 0), -_INFINITY) * LOG2_E
-    total = tl.where(peak > -_INFINITY, 1.0, 0.0)
+    peak, total = tl.full((owned,), -_INFINITY, tl.float32), tl.zeros((owned,), tl.float32)
     weighted = tl.zeros((owned, value_width), tl.float32)
     for step in range(blocks_in(share, streamed)):
         first = share.begin + step * streamed
@@ -71,13 +69,17 @@ def forward(
         pairs = Pairs(sequence, rows.head[:, None], queries[:, None], keys[None, :])
         scores, _ = score(scoring, pairs, tl.dot(q_tile, tl.trans(load(k, block, head_width))))
         scores = hide(scores, band, first, -_INFINITY)
-        previous, peak = peak, tl.maximum(peak, tl.max(scores, 1) * gain(scoring))
+        previous, peak = peak, tl.maximum(peak, tl.max(scores, 1))
         base = tl.where(peak > -_INFINITY, peak, 0.0)
-        weights, decay = tl.exp2(scores * gain(scoring) - base[:, None]), tl.exp2(previous - base)
+        # Subtract before scaling: the rounding error of a huge, scaled peak would overflow exp2.
+        weights = tl.exp2((scores - base[:, None]) * (unit(scoring) * LOG2_E))
+        decay = tl.exp2((previous - base) * (unit(scoring) * LOG2_E))
         total = total * decay + tl.sum(weights, 1)
         weights = drop(scoring, pairs, weights).to(q_tile.dtype)
         weighted = tl.dot(weights, load(v, block, value_width), weighted * decay[:, None])
 
+    sink = read(sinks, rows.head, rows.exists & sequence.real & (split == 0), -_INFINITY)
+    weighted, peak, total = _add_sink(sink, weighted, peak * unit(scoring), total)
     if splits == 1:
         _finish(results, rows, scoring.heads, layout.queries.rows, weighted, peak, total)
     else:
@@ -100,8 +102,8 @@ def merge(
     split = tl.arange(0, MAX_SPLITS)
     each = Place(entry, row, head * splits + split, split < splits)
     scores = tl.load(parts.lse + statistic(each, heads * splits, rows), each.exists, -_INFINITY)
-    peak = tl.max(scores, 0, keep_dims=True) * LOG2_E
-    weights = tl.exp2(scores * LOG2_E - tl.where(peak > -_INFINITY, peak, 0.0))
+    peak = tl.max(scores, 0, keep_dims=True)
+    weights = tl.exp2((scores - tl.where(peak > -_INFINITY, peak, 0.0)) * LOG2_E)
     weighted = tl.sum(weights[:, None] * load(parts.out, each, value_width), 0, keep_dims=True)
     place = Place(entry, row, head + tl.arange(0, 1), tl.full((1,), True, tl.int1))
     _finish(results, place, heads, rows, weighted, peak, tl.sum(weights, 0, keep_dims=True))
@@ -112,6 +114,18 @@ def _share(keys: Range, split: tl.tensor, splits: tl.tensor, block: tl.constexpr
     each = tl.cdiv(blocks_in(keys, block), splits) * block
     begin = keys.begin + split * each
     return Range(begin, tl.minimum(begin + each, keys.end))
+
+
+@triton.jit
+def _add_sink(
+    sink: tl.tensor, weighted: tl.tensor, peak: tl.tensor, total: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A sink is one more key, with a zero value."""
+    leads = sink > peak
+    smaller = tl.where(sink > -_INFINITY, tl.exp(-tl.abs(sink - peak)), 0.0)
+    decay = tl.where(leads, smaller, 1.0)
+    total = total * decay + tl.where(leads, 1.0, smaller)
+    return weighted * decay[:, None], tl.maximum(peak, sink), total
 
 
 @triton.jit
@@ -127,5 +141,5 @@ def _finish(
     blind = total == 0
     total = tl.where(blind, 1.0, total)
     store(results.out, place, weighted * (1 / total)[:, None])
-    lse = tl.where(blind, results.blind_lse, (peak + tl.log2(total)) * (1 / LOG2_E))
+    lse = tl.where(blind, results.blind_lse, peak + tl.log(total))
     write(results.lse, statistic(place, heads, rows), place.exists, lse)

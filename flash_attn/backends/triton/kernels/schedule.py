@@ -1,8 +1,8 @@
 """From a program's index to a sequence, a KV head and a tile of rows.
 
 Everything is on the grid's first axis, the only one that may pass 65,535. Heads go one after
-another, so that the programs in flight share their streamed rows in the L2 cache. A tile may
-interleave `pack` heads, position by position.
+another, so that the programs in flight share their streamed rows in the L2 cache. For GQA, a tile
+interleaves the `group` query heads of one KV head, position by position.
 """
 
 from typing import NamedTuple
@@ -20,9 +20,9 @@ class Work(NamedTuple):
     first: tl.tensor  # the tile's first row; past the sequence's end if the program is spare
 
 
-def programs(axis: Axis, batch: int, heads: int, pack: int, tile: int) -> int:
+def programs(axis: Axis, batch: int, heads: int, group: int, tile: int) -> int:
     """The size of the grid that `find_work` divides. It needs no lengths, so nothing waits."""
-    rows: int = axis.rows * pack
+    rows: int = axis.rows * group
     if axis.offsets.numel():
         return (rows // tile + batch + 2) * heads
     return -(-rows // tile) * batch * heads
@@ -33,7 +33,7 @@ def find_work(
     axis: Axis,
     batch: tl.tensor,
     heads: tl.tensor,
-    pack: tl.tensor,
+    group: tl.tensor,
     tile: tl.constexpr,
     last_first: tl.constexpr,
 ) -> Work:
@@ -43,13 +43,13 @@ def find_work(
         sequence, end = -1, batch + 1
         while end - sequence > 1:
             middle = (sequence + end) // 2
-            reached = _first_slot(axis, middle, batch, pack, tile) <= index // heads
+            reached = _first_slot(axis, middle, batch, group, tile) <= index // heads
             sequence, end = tl.where(reached, middle, sequence), tl.where(reached, end, middle)
-        index -= _first_slot(axis, sequence, batch, pack, tile) * heads
+        index -= _first_slot(axis, sequence, batch, group, tile) * heads
     else:
-        each = tl.cdiv(axis.rows * pack, tile) * heads
+        each = tl.cdiv(axis.rows * group, tile) * heads
         sequence, index = index // each, index % each
-    tiles = tl.maximum(tl.cdiv(room(axis, sequence, batch).length * pack, tile), 1)
+    tiles = tl.maximum(tl.cdiv(room(axis, sequence, batch).length * group, tile), 1)
     head, number = index // tiles, index % tiles
     if last_first:
         number = tiles - 1 - number
@@ -57,16 +57,16 @@ def find_work(
 
 
 @triton.jit
-def tile_rows(work: Work, span: Span, pack: tl.tensor, tile: tl.constexpr) -> Place:
+def tile_rows(work: Work, span: Span, group: tl.tensor, tile: tl.constexpr) -> Place:
     rows = work.first + tl.arange(0, tile)
-    position = rows // pack
-    head = work.head * pack + rows % pack
+    position = rows // group
+    head = work.head * group + rows % group
     return Place(span.entry, span.start + position, head, position < span.length)
 
 
 @triton.jit
 def _first_slot(
-    axis: Axis, sequence: tl.tensor, batch: tl.tensor, pack: tl.tensor, tile: tl.constexpr
+    axis: Axis, sequence: tl.tensor, batch: tl.tensor, group: tl.tensor, tile: tl.constexpr
 ) -> tl.tensor:
     """Each packed sequence gets a slot for every tile boundary that it crosses, and one more."""
-    return packed_start(axis, sequence, batch) * pack // tile + sequence + 1
+    return packed_start(axis, sequence, batch) * group // tile + sequence + 1

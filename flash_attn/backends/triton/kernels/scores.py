@@ -12,6 +12,8 @@ from flash_attn.backends.triton.kernels.memory import read
 from flash_attn.backends.triton.kernels.sequences import Sequence
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+_HUGE = tl.constexpr(2.0**18)
+_ROUNDINGS = tl.constexpr(2.0**-22)
 
 
 class Modifiers(NamedTuple):
@@ -41,9 +43,9 @@ class Pairs(NamedTuple):
 
 
 @triton.jit
-def gain(scoring: Scoring) -> tl.tensor:
-    """The factor that turns `score`'s results into powers of two."""
-    return scoring.scale * LOG2_E if scoring.modifiers is None else LOG2_E
+def unit(scoring: Scoring) -> tl.tensor:
+    """The part of the scale that `score` leaves to its caller."""
+    return scoring.scale if scoring.modifiers is None else 1.0
 
 
 @triton.jit
@@ -85,7 +87,12 @@ def recompute(
     The mask comes last, so a row with no key gets zeros whichever infinity its LSE is.
     """
     scores, logits = score(scoring, pairs, products)
-    weights = hide(tl.exp2(scores * gain(scoring) - lse * LOG2_E), band, first, 0.0)
+    # A huge LSE is a rounded copy of its row's largest score, whose weight is 1. Lowering it by a
+    # few roundings and capping the weights keeps that weight from vanishing or overflowing.
+    lowered = lse * tl.where(lse > 0, 1 - _ROUNDINGS, 1 + _ROUNDINGS)
+    base = tl.where(tl.abs(lse) > _HUGE, lowered, lse)
+    exponents = (scores * unit(scoring) - base) * LOG2_E
+    weights = hide(tl.exp2(tl.where(exponents > 0, 0.0, exponents)), band, first, 0.0)
     damped = weights
     if scoring.modifiers is not None:
         tanh = logits * scoring.modifiers.inverse_softcap

@@ -1,0 +1,185 @@
+"""A request as the C struct that the library takes, with the addresses left open.
+
+A model makes the same call in every layer, so the struct is built once and then only patched.
+"""
+
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from flash_attn.backends.layout import (
+    ALIGNMENT,
+    ROTARY_DTYPES,
+    LayoutError,
+    stride_mask,
+    strides_of,
+)
+from flash_attn.backends.native import abi
+from flash_attn.core import torch_compat
+from flash_attn.core.request import (
+    BACKWARD_OPERANDS,
+    FORWARD_OPERANDS,
+    Operands,
+    Request,
+    Sizes,
+    spelling,
+)
+from flash_attn_dist.errors import Problem
+
+_DESCALES = ("q_descale", "k_descale", "v_descale")
+# The C fields of the operands that the header names differently.
+_C_NAMES = {
+    "k_new": "append.k",
+    "v_new": "append.v",
+    "cu_seqlens_new": "append.cu_seqlens",
+    "rotary_cos": "append.rotary_cos",
+    "rotary_sin": "append.rotary_sin",
+    "rotary_positions": "append.rotary_positions",
+}
+
+
+class _Form:
+    """A call's struct, and where each operand goes in it."""
+
+    def __init__(self, struct: Mapping[str, Any], operands: Sequence[str]) -> None:
+        self.layout, self.operands = abi.Layout(struct), operands
+        self.c_names = [_C_NAMES.get(name, name) for name in operands]
+
+
+# The host structs that fa_forward_call points to lie behind it, in the same buffer.
+_POINTED_TO = {"append": "append.k.data", "descale": "q_descale.data"}
+_FORWARD = _Form(
+    {
+        **abi.FORWARD_CALL,
+        **{f"append.{name}": kind for name, kind in abi.APPEND.items()},
+        **dict.fromkeys(_DESCALES, abi.DESCALE),
+    },
+    FORWARD_OPERANDS,
+)
+_BACKWARD = _Form(abi.BACKWARD_CALL, BACKWARD_OPERANDS)
+_STREAM_WORD = _FORWARD.layout.word["stream"]
+
+
+class Call:
+    """fa_forward_call or fa_backward_call. Raises LayoutError if a tensor needs staging."""
+
+    def __init__(
+        self, form: _Form, values: dict[str, float], operands: Operands, linked: Sequence[str] = ()
+    ) -> None:
+        """`linked` names the pointers to host structs that are not null."""
+        word = form.layout.word
+        self._device = int(values["device"])
+        self._links = [(word[name], word[_POINTED_TO[name]] * abi.WORD_BYTES) for name in linked]
+        # Pairs of a word and the index of the operand whose address it holds.
+        self._tensors: list[tuple[int, int]] = []  # fa_tensor, which must be aligned
+        self._arrays: list[tuple[int, int]] = []
+        for index, tensor in enumerate(operands):
+            if tensor is None:
+                continue
+            name = form.c_names[index]
+            _check_storage(form.operands[index], tensor)
+            if name in word:
+                self._arrays.append((word[name], index))
+            elif f"{name}.row_stride" in word:
+                batch, row, head = strides_of(tensor)
+                values[f"{name}.batch_stride"], values[f"{name}.row_stride"] = batch, row
+                values[f"{name}.head_stride"] = head
+                self._tensors.append((word[f"{name}.data"], index))
+            elif f"{name}.data" in word:
+                values[f"{name}.batch_stride"], values[f"{name}.head_stride"] = tensor.stride()
+                self._arrays.append((word[f"{name}.data"], index))
+            else:
+                assert name == "sinks", name  # the LSE counts them, so the backward pass need not
+        self._words = array(abi.POINTER, form.layout.pack(values))
+
+    def fill(self, operands: Sequence[Any]) -> "array[int] | None":
+        """The struct for these operands, on the current stream. None if one is misaligned."""
+        words, bits = self._words[:], 0  # a copy, since threads share this call
+        for word, index in self._tensors:
+            words[word] = address = operands[index].data_ptr()
+            bits |= address
+        if bits % ALIGNMENT:
+            return None
+        for word, index in self._arrays:
+            words[word] = operands[index].data_ptr()
+        for word, offset in self._links:
+            words[word] = words.buffer_info()[0] + offset
+        words[_STREAM_WORD] = torch_compat.current_stream(self._device)
+        return words
+
+
+def forward_call(request: Request, sizes: Sizes, family: int, operands: Operands) -> Call:
+    """fa_forward_call."""
+    values, linked = _attention(request, sizes, family), []
+    values["blind_lse"], values["splits"] = request.blind_lse, max(request.splits, 0)
+    if (table := request.page_table) is not None:
+        values["page_table_stride"], values["pages_per_sequence"] = table.stride(0), table.shape[1]
+    if request.k_new is not None:
+        values |= _append(request, request.k_new)
+        linked.append("append")
+    if request.k.element_size() == 1:
+        linked.append("descale")
+    return Call(_FORWARD, values, operands, linked)
+
+
+def backward_call(request: Request, sizes: Sizes, family: int, operands: Operands) -> Call:
+    """fa_backward_call."""
+    values = _attention(request, sizes, family)
+    values["deterministic"] = bool(request.deterministic)
+    return Call(_BACKWARD, values, operands)
+
+
+def _attention(request: Request, sizes: Sizes, family: int) -> dict[str, float]:
+    if (sizes.head_dim | sizes.value_dim) & stride_mask(request.k):
+        raise LayoutError
+    slopes = request.alibi_slopes
+    return {
+        "device": request.q.get_device(),
+        "family": family,
+        "element": abi.ELEMENTS[request.q.dtype],
+        "batch": sizes.batch,
+        "heads": sizes.heads,
+        "kv_heads": sizes.kv_heads,
+        "head_dim": sizes.head_dim,
+        "value_dim": sizes.value_dim,
+        "q_rows": sizes.q_rows,
+        "k_rows": sizes.k_rows,
+        "k_batches": sizes.k_batches,
+        "max_q": sizes.max_q,
+        "max_k": sizes.max_k,
+        "window_left": request.window_left,
+        "window_right": request.window_right,
+        "chunk": request.chunk,
+        "scale": sizes.scale,
+        "softcap": request.softcap,
+        "dropout": request.dropout,
+        "alibi_batch_stride": 0 if slopes is None or slopes.dim() == 1 else slopes.stride(0),
+        "sm_margin": request.sm_margin,
+    }
+
+
+def _append(request: Request, k_new: Tensor) -> dict[str, float]:
+    values: dict[str, float] = {"append.rows": k_new.shape[-3]}
+    if (cos := request.rotary_cos) is None:
+        return values
+    if cos.dtype not in ROTARY_DTYPES:
+        raise LayoutError
+    return values | {
+        "append.rotary_element": abi.ELEMENTS[cos.dtype],
+        "append.rotary_rows": cos.shape[0],
+        "append.rotary_dim": 2 * cos.shape[1],
+        "append.rotary_interleaved": bool(request.rotary_interleaved),
+        "append.rotary_moves_queries": request.rotary_moves_queries,
+    }
+
+
+def _check_storage(field: str, tensor: Tensor) -> None:
+    """A tensor that only wraps others has a null address, which would mean "absent"."""
+    if not tensor.data_ptr() and tensor.numel():
+        raise Problem(
+            f"{spelling(field)} is a {type(tensor).__name__} with no memory of its own, "
+            "but q is a plain tensor",
+            fix="pass a plain tensor, for example from .to_local() or .wait()",
+        )

@@ -1,0 +1,72 @@
+"""Every private name of torch that the package uses, each with a public fallback.
+
+One wheel must outlive torch releases. The fallbacks are right, but slower.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from packaging.version import Version
+from torch import Tensor
+from torch.autograd import forward_ad
+
+if Version(torch.__version__).release < (2, 4):
+    raise ImportError(
+        f"flash-attn needs torch 2.4 or later, but this is torch {torch.__version__}\n"
+        "fix: pip install --upgrade torch"
+    )
+
+
+def _private(module: str, name: str, fallback: Any) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError):
+        return fallback
+
+
+def _maybe() -> bool:
+    """Stands in for a test of a mode. "Yes" only sends a call by a slower route."""
+    return True
+
+
+def _public_stream(device: int) -> int:
+    stream: int = torch.cuda.current_stream(device).cuda_stream
+    return stream
+
+
+def _public_library(namespace: str, name: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
+
+
+current_stream: Callable[[int], int] = _private(
+    "torch._C", "_cuda_getCurrentRawStream", _public_stream
+)
+in_autocast: Callable[[], bool] = _private("torch._C", "_is_any_autocast_enabled", _maybe)
+in_dispatch_mode: Callable[[], int] = _private("torch._C", "_len_torch_dispatch_stack", _maybe)
+in_functorch: Callable[[], bool] = _private("torch._C", "_are_functorch_transforms_active", _maybe)
+in_jit_trace: Callable[[], bool] = _private("torch._C", "_is_tracing", torch.jit.is_tracing)
+
+# A library for one operator, which a later `torch.library.custom_op` of that name replaces. With
+# the fallback, that later definition fails instead.
+replaceable_library: Callable[[str, str], torch.library.Library] = _private(
+    "torch._library.custom_ops", "get_library_allowing_overwrite", _public_library
+)
+
+_BelowAutograd = _private("torch._C", "_AutoDispatchBelowAutograd", None)
+
+
+def in_forward_ad() -> bool:
+    """Whether tensors can have tangents now."""
+    return getattr(forward_ad, "_current_level", 0) >= 0
+
+
+def below_autograd(operator: Callable[..., Any], *arguments: Any) -> tuple[Tensor, ...]:
+    """Call an operator without its autograd kernel."""
+    if _BelowAutograd is not None:
+        with _BelowAutograd():
+            return tuple(operator(*arguments))
+    with torch.inference_mode():
+        results = operator(*arguments)
+    return tuple(result.clone() for result in results)  # ordinary tensors again
