@@ -1,17 +1,19 @@
 """Fixtures that run a test on each family of kernels, and show that this family served it."""
 
 import importlib.util
+import math
+import zlib
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import flash_attn
+from flash_attn.dispatch import execute
 
 NATIVE = ("hopper", "portable", "portable-99k")
 GPU_FAMILIES = [pytest.param(name, marks=pytest.mark.gpu) for name in (*NATIVE, "triton")]
-# hopper hands some requests to portable, and small GPUs have only the 99 KB tiles.
-STAND_INS = {"hopper": {"portable"}, "portable": {"portable-99k"}}
+MEAN = 0.25  # of test data. An error that shrinks a long sum hides among values of mean zero.
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Target:
     kernels: list
 
     def randn(self, *shape, dtype=torch.bfloat16):
-        return torch.randn(*shape, device=self.device).to(dtype)
+        return (torch.randn(*shape, device=self.device) + MEAN).to(dtype)
 
     def ints(self, values):
         return torch.tensor(values, dtype=torch.int32, device=self.device)
@@ -42,35 +44,76 @@ def obstacle(family):
     return "needs an sm_90 GPU" if family == "hopper" and capability != (9, 0) else None
 
 
-def serve_with(family):
+def may_serve(family, kernel, test):
+    """Whether a kernel may run in a test of this family."""
+    if kernel.family == family:
+        return True
+    if family == "hopper" and kernel.family == "portable":  # the two share the decode kernel
+        return "decode" in kernel.name or test.get_closest_marker("leaves_hopper") is not None
+    large_tiles_fit = family != "portable" or torch.cuda.get_device_capability() in {(8, 0), (9, 0)}
+    return kernel.family == "portable-99k" and not large_tiles_fit
+
+
+def poison_results(patch):
+    """Results start as NaN, so an element that no kernel writes cannot be right by chance."""
+    new_out, new_delta = execute.new_out, execute._new_delta
+
+    def poisoned_delta(request, backprop):
+        for gradient in (backprop.dq, backprop.dk, backprop.dv):
+            gradient.fill_(math.nan)
+        return new_delta(request, backprop)
+
+    patch.setattr(execute, "new_out", lambda *call: new_out(*call).fill_(math.nan))
+    patch.setattr(execute, "_new_delta", poisoned_delta)
+
+
+def serve_with(family, test):
     if reason := obstacle(family):
         pytest.skip(reason)
-    torch.manual_seed(0)
-    with flash_attn.use_backend(family), flash_attn.record_kernels() as kernels:
+    torch.manual_seed(zlib.crc32(test.name.encode()))
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        flash_attn.use_backend(family),
+        flash_attn.record_kernels() as kernels,
+    ):
+        poison_results(patch)
         yield Target(family, "cpu" if family == "reference" else "cuda", kernels)
-    assert {kernel.family for kernel in kernels} <= {family, *STAND_INS.get(family, ())}
+    strangers = {kernel for kernel in kernels if not may_serve(family, kernel, test)}
+    assert not strangers, f"these ran in place of {family}: {strangers}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test of a family that passes without running any kernel has shown nothing."""
+    result = yield
+    for name in ("on", "on_gpu", "on_fp8"):
+        if name in item.funcargs and not item.get_closest_marker("no_attention"):
+            assert item.funcargs[name].kernels, "no attention kernel ran"
+    return result
 
 
 @pytest.fixture(params=["reference", *GPU_FAMILIES])
 def on(request):
     """Every family."""
-    yield from serve_with(request.param)
+    yield from serve_with(request.param, request.node)
 
 
 @pytest.fixture(params=GPU_FAMILIES)
 def on_gpu(request):
     """Every family that runs on a GPU."""
-    yield from serve_with(request.param)
+    yield from serve_with(request.param, request.node)
 
 
 @pytest.fixture(params=["reference", GPU_FAMILIES[0]])
 def on_fp8(request):
     """The families that have FP8."""
-    yield from serve_with(request.param)
+    yield from serve_with(request.param, request.node)
 
 
 @pytest.fixture(params=["reference", pytest.param("best", marks=pytest.mark.gpu)])
 def on_device(request):
-    """The CPU and the GPU's best family, for slow tests of what lies above the kernels."""
+    """The CPU and the GPU's best family, for tests of what lies above the kernels."""
     able = [family for family in (*NATIVE, "triton") if not obstacle(family)]
-    yield from serve_with("reference" if request.param == "reference" else [*able, "hopper"][0])
+    family = "reference" if request.param == "reference" else [*able, "hopper"][0]
+    request.applymarker("leaves_hopper")
+    yield from serve_with(family, request.node)

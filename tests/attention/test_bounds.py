@@ -34,6 +34,7 @@ class Guarded:
             assert not store[GUARD:-GUARD].isnan().any()
 
 
+@pytest.mark.leaves_hopper
 @pytest.mark.parametrize("seed", sampled(range(8), 0, 5, 7))
 @pytest.mark.parametrize("paged", [False, True], ids=["indexed", "paged"])
 def test_cache_call(on, paged, seed):

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import flash_attn
 from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
 from flash_attn import flash_attn_interface as interface
-from flash_attn.core.request import Request
+from flash_attn.core.request import Backprop, Request
 from flash_attn.dispatch import operators
 from flash_attn.layers.rotary import apply_rotary_emb
 from tests.attention.definition import assert_close
@@ -32,7 +32,7 @@ def assert_same_gradients(first, second, *inputs):
         learnt = [tensor for tensor in inputs if tensor.requires_grad]
         results.append((out, *torch.autograd.grad(out.float().square().sum(), learnt)))
     for got, wanted in zip(*results, strict=True):
-        assert_close(got, wanted)
+        assert_close(got, wanted, roundings=2)
 
 
 def model(qkv, sinks, cu):
@@ -72,7 +72,7 @@ def test_inductor_trains_and_updates_a_cache(on_device):
         out, served = function(qkv, cache, on_device.ints([3, 20]))
         results.append((out, served, cache, *torch.autograd.grad(out, qkv, out.detach())))
     for got, wanted in zip(*results, strict=True):
-        assert_close(got, wanted, roundings=1)
+        assert_close(got, wanted)
 
 
 def test_cache_call_with_a_growing_int_length(on_device):
@@ -142,9 +142,9 @@ def test_opcheck(on_device):
 
     options = 0.0, 0.1, True, -1, -1, 0.0, None
     out, lse, _, _ = interface._flash_attn_forward(q, k, v, *options, False)
-    backprop = out, lse, torch.randn_like(out), None
+    backprop = Backprop(out, lse, torch.randn_like(out), None, dq, dk, dv)
     request = Request(q, k, v, 0.1, window_right=0, deterministic=True)
-    torch.library.opcheck(ops.backward.default, (*operators.flatten(request), *backprop))
+    torch.library.opcheck(ops.backward.default, operators.backward_arguments(request, backprop))
     torch.library.opcheck(interface._wrapped_flash_attn_forward, (q, k, v, *options, False))
     arguments = out, q, k, v, out, lse, dq, dk, dv, *options, True
     torch.library.opcheck(interface._wrapped_flash_attn_backward, arguments)

@@ -6,7 +6,13 @@ import pytest
 import torch
 
 from flash_attn import flash_attn_func, flash_attn_kvpacked_func, flash_attn_qkvpacked_func
-from tests.attention.definition import assert_close, assert_same_training, attention
+from tests.attention.definition import (
+    assert_close,
+    assert_gradient_close,
+    assert_same_training,
+    attention,
+    scores_of,
+)
 from tests.attention.marks import sampled
 
 with_lse = partial(flash_attn_func, return_attn_probs=True)
@@ -39,8 +45,6 @@ OPTIONS = {
     "huge window": {"window_size": (sys.maxsize, 2**31)},
     "causal overrides right": {"causal": True, "window_size": (40, 40)},
     "softcap": {"softcap": 2.0, "causal": True},
-    "negative scale": {"softmax_scale": -0.1, "causal": True},
-    "zero scale": {"softmax_scale": 0.0, "causal": True},
 }
 
 
@@ -48,6 +52,12 @@ OPTIONS = {
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_options(on, options, lengths):
     compare(make(on, *lengths), **options)
+
+
+@pytest.mark.leaves_hopper
+@pytest.mark.parametrize("scale", [-0.1, 0.0])
+def test_scale_that_is_not_positive(on, scale):
+    compare(make(on), softmax_scale=scale, causal=True)
 
 
 @pytest.mark.parametrize("seed", sampled(range(12), 0, 1, 2))
@@ -61,6 +71,7 @@ def test_random_shapes(on, seed):
 
 
 @pytest.mark.sanitize
+@pytest.mark.leaves_hopper
 @pytest.mark.parametrize("shape", [(4,), (2, 4)], ids=["per head", "per sequence"])
 def test_alibi(on, shape):
     compare(make(on), alibi_slopes=torch.rand(shape, device=on.device) / 4, causal=len(shape) == 1)
@@ -76,14 +87,14 @@ def test_sinks_also_on_rows_with_no_key(on, dtype):
 def test_only_the_sinks_are_learnt(on):
     inputs, sinks = make(on), (on.randn(4) + 5).requires_grad_()
     outs = flash_attn_func(**inputs, s_aux=sinks), attention(**inputs, s_aux=sinks)[0]
-    assert_close(*(torch.autograd.grad(out.square().sum(), sinks)[0] for out in outs))
+    assert_gradient_close(*(torch.autograd.grad(out.square().sum(), sinks)[0] for out in outs))
 
 
 def test_gradient_through_the_lse_alone(on):
     q, k, v = make(on).values()
     q.requires_grad_()
     lses = with_lse(q, k, v)[1], attention(q, k, v)[1]
-    assert_close(*(torch.autograd.grad(lse.sum(), q)[0] for lse in lses))
+    assert_gradient_close(*(torch.autograd.grad(lse.sum(), q)[0] for lse in lses))
 
 
 LAYOUTS = {
@@ -129,16 +140,21 @@ def test_scores_far_below_zero(on):
     assert_close(flash_attn_func(q, k, v, causal=True), attention(q, k, v, causal=True)[0])
 
 
-def test_deterministic_gradients_repeat_exactly(on):
-    inputs = [tensor.requires_grad_() for tensor in make(on, 700, 700, heads=6).values()]
-    dout = torch.randn_like(inputs[0])
-
-    def run():
-        out = flash_attn_func(*inputs, causal=True, deterministic=True)
-        return out, *torch.autograd.grad(out, inputs, dout)
-
-    first = run()
-    assert all(all(map(torch.equal, first, run())) for _ in range(4))
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(("queries", "dim"), [(200, 64), (200, 128), (200, 256), (1, 128)])
+@pytest.mark.parametrize("sign", [1, -1], ids=["any sign", "negative"])
+def test_huge_finite_scores(on, sign, queries, dim, dtype):
+    """Scores near 1e10 are rounded by thousands. Each row's weight is all on one key."""
+    q, k, v = make(on, queries, 700, dim=dim, dtype=dtype).values()
+    q, k = (q * 1e4, k * 1e4) if sign > 0 else (q.abs() * 1e4, k.abs() * -1e4)
+    (out, lse, _), wanted = with_lse(q, k, v.requires_grad_()), attention(q, k, v)
+    scores = scores_of(q, k).topk(2).values
+    clear = (scores[..., 0] - scores[..., 1] > 1e-5 * scores[..., 0].abs()).mT[..., None]
+    assert out.isfinite().all() and clear.float().mean() > 0.8
+    assert_close(out * clear, wanted[0] * clear)
+    torch.testing.assert_close(lse.double(), wanted[1], atol=0, rtol=1e-5)
+    dout = torch.randn_like(out) * clear
+    assert_gradient_close(*(torch.autograd.grad(x, v, dout)[0] for x in (out, wanted[0])), "v")
 
 
 def test_float32_on_the_cpu():

@@ -14,6 +14,8 @@ from tests.attention.definition import (
     scores_of,
 )
 
+pytestmark = pytest.mark.leaves_hopper
+
 
 def seeded(function, *arguments, **options):
     torch.manual_seed(7)

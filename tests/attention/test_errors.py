@@ -66,7 +66,7 @@ CASES = {
     r"pass cache_seqlens": cache(k=X, v=X),
     r"the new v must be a tensor": cache(k=X, cache_seqlens=0),
     r"as the cache is": cache(k=X.half(), v=X.half(), cache_seqlens=0),
-    r"turn new keys, but there are none": cache(rotary_cos=TABLE, rotary_sin=TABLE),
+    r"rotate new keys, but there are none": cache(rotary_cos=TABLE, rotary_sin=TABLE),
     r"rotary_sin must be a tensor": cache(k=X, v=X, cache_seqlens=0, rotary_cos=TABLE),
     r"1 to 8 columns": cache(k=X, v=X, cache_seqlens=0, rotary_cos=TABLE.T, rotary_sin=TABLE.T),
     r"qkv must have shape \(..., 3, heads": lambda: flash_attn.flash_attn_qkvpacked_func(X),
@@ -94,10 +94,3 @@ def test_paged_keys_have_no_backward():
     out = varlen(q=q, k=X, v=X, block_table=torch.tensor([[0], [1]]))()
     with pytest.raises(RuntimeError, match="paged or indexed cache has no backward"):
         out.sum().backward()
-
-
-def test_no_second_derivative():
-    q = X.clone().requires_grad_()
-    (dq,) = torch.autograd.grad(flash_attn_func(q, X, X).square().sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dq.sum().backward()

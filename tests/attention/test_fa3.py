@@ -10,6 +10,7 @@ import torch
 from tests.attention.caches import Cache
 from tests.attention.definition import (
     assert_close,
+    assert_gradient_close,
     assert_same_forward,
     assert_same_training,
     attention,
@@ -135,7 +136,7 @@ def test_private_passes(on):
     assert_same_forward((buffer, lse), wanted)
     gradients = torch.autograd.grad(wanted[0], leaves, dout.double())
     for (name, got), exact in zip(into.items(), gradients, strict=True):
-        assert_close(got, exact, name)
+        assert_gradient_close(got, exact, name[1:])
 
 
 def test_combine():

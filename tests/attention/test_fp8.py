@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.attention.caches import Cache
-from tests.attention.definition import attention, offsets, rows_of
+from tests.attention.definition import attention, offsets, rows_of, within
 from tests.attention.marks import sampled
 
 FP8 = torch.float8_e4m3fn
@@ -28,7 +28,8 @@ def assert_within_bound(out, sequences, scales, **options):
         rounded = attention(*real, reweigh=lambda w: w.float().to(FP8).double(), **options)[0]
         plain.append(rounded.bfloat16())
     error, usual = ((x.double() - torch.cat(exact)).abs().max() for x in (out, torch.cat(plain)))
-    assert out.dtype == torch.bfloat16 and error <= 2 * usual
+    assert out.dtype == torch.bfloat16
+    within(error.item(), 2 * usual.item(), "FP8 out")
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256, 72])
@@ -92,6 +93,43 @@ def test_cache(on_fp8, dim, page, splits):
     ]
     assert all(torch.equal(values[-2:], v[b].float()) for b, (_, values) in enumerate(held))
     assert_within_bound(out.flatten(0, 1), [(q[b], *kv) for b, kv in enumerate(held)], scales)
+
+
+@pytest.mark.parametrize("queries", [1, 140])
+@pytest.mark.parametrize("page", [16, 64])
+def test_left_pad_in_a_paged_cache(on_fp8, page, queries):
+    cache, pads, scales = Cache(on_fp8, [500, 300], 128, page), [37, 128], descales(on_fp8, 2)
+    for b, pad in enumerate(pads):
+        cache.k[cache.places(b, 0, pad)] = cache.v[cache.places(b, 0, pad)] = math.nan
+    q, stores = on_fp8.randn(2, queries, 4, 128, dtype=FP8), (cache.k.to(FP8), cache.v.to(FP8))
+    places = {"cache_leftpad": on_fp8.ints(pads), "page_table": cache.pages()}
+    out = fa3.flash_attn_with_kvcache(q, *stores, **cache.arguments, **places, **scales)
+    held = [cache.places(b, pads[b], n) for b, n in enumerate(cache.used)]
+    sequences = [(q[b], *(x.float()[rows] for x in stores)) for b, rows in enumerate(held)]
+    assert_within_bound(out.flatten(0, 1), sequences, scales)
+
+
+def relative_error(q, k, v):
+    out, wanted = fa3.flash_attn_func(q, k, v)[:, :8], attention(q[:, :8], k, v)[0]
+    return ((out - wanted).norm() / wanted.norm()).item()
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("queries", [1, 256])
+def test_long_rows_keep_their_mean(on_fp8, queries, dim):
+    """FP8 tensor cores sum in less than fp32, which loses the small terms of a long row."""
+    keys = 65536 if on_fp8.device == "cuda" else 4096
+    q, (k, v) = on_fp8.randn(1, queries, 4, dim), on_fp8.randn(2, 1, keys, 1, dim)
+    within(relative_error(*(x.to(FP8) for x in (q, k, v + 1))), 0.01, "out")
+
+
+@pytest.mark.parametrize("queries", [1, 128])
+def test_weights_behind_an_attention_sink(on_fp8, queries):
+    """The first key's score is 12 above the others, and its value is zero."""
+    q, (k, v) = on_fp8.randn(1, queries, 1, 128), on_fp8.randn(2, 1, 4096, 1, 128)
+    q[..., 0], k[..., 0], k[0, 0], v[0, 0] = 8, 0, 0, 0
+    k[0, 0, 0, 0] = 12 * 128**0.5 / 8
+    within(relative_error(*(x.to(FP8) for x in (q, k, v))), 0.1, "out")
 
 
 def test_descales_default_to_one_and_there_is_no_backward(on_fp8):

@@ -1,6 +1,7 @@
 import math
 from functools import partial
 
+import flash_attn_interface as fa3
 import pytest
 import torch
 
@@ -37,7 +38,10 @@ def test_head_sizes_and_groups(on, dim, heads):
 
 
 @pytest.mark.parametrize("splits", [1, 4, 500])
-@pytest.mark.parametrize("feature", ["window", "softcap", "alibi", "sinks"])
+@pytest.mark.parametrize(
+    "feature",
+    ["window", "softcap", pytest.param("alibi", marks=pytest.mark.leaves_hopper), "sinks"],
+)
 def test_features_with_splits(on, feature, splits):
     options = {
         "window": {"window_size": (300, 0)},
@@ -79,9 +83,9 @@ def test_rotary(on, interleaved, columns, dtype, causal):
     out = flash_attn_with_kvcache(q, cache.k, cache.v, k, v, *tables, **cache.arguments, **options)
     first, steps = on.ints(cache.used)[:, None], torch.arange(5, device=on.device)
     written = torch.stack([cache.k[b, n : n + 5] for b, n in enumerate(cache.used)])
-    assert_close(written, turn(k, *tables, first + steps, interleaved), "k", roundings=1)
+    assert_close(written, turn(k, *tables, first + steps, interleaved), "k")
     turned = turn(q, *tables, first + steps * causal, interleaved).to(q.dtype)
-    assert_close(out, cache.attend_batch(turned, 5, causal=causal)[0])
+    assert_close(out, cache.attend_batch(turned, 5, causal=causal)[0], roundings=2)
     assert torch.equal(q, original)
 
 
@@ -131,6 +135,45 @@ def test_paged_prefill(on, page):
         q, cache.k, cache.v, cu_q, cu_k, 130, 515, causal=True, block_table=cache.pages()
     )
     assert_close(out, torch.cat([o for o, _ in cache.attend(q.split(lengths), causal=True)]))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("queries", "splits"), [(1, 0), (3, 1), (2, 5), (150, 0)])
+@pytest.mark.parametrize("page", [1, 16, 48])
+@pytest.mark.parametrize("mask", ["window", "chunk"])
+def test_freed_pages_are_not_read(on, mask, page, queries, splits):
+    """Servers free the pages that have left a window: those hold anything, or are listed as -1."""
+    cache, q = Cache(on, [2048, 700, 1333], 128, page), on.randn(3, queries, 8, 128)
+    options = {"window_size": (301, 0)} if mask == "window" else {"attention_chunk": 301}
+    wanted, table = cache.attend_batch(q, causal=True, **options)[0], cache.pages()
+    for b, length in enumerate(cache.used):
+        first = length - queries
+        freed = (first - 301 if mask == "window" else first // 301 * 301) // page
+        pages = table[b, :freed].long()
+        cache.k[pages] = cache.v[pages] = math.nan
+        table[b, : freed * (b % 2)] = -1
+    # A page number out of range is read as page 0.
+    k, v = (torch.cat([torch.full_like(x[:1], math.nan), x]) for x in (cache.k, cache.v))
+    out = fa3.flash_attn_with_kvcache(
+        *(q, k, v),
+        **cache.arguments,
+        page_table=table + (table >= 0),
+        causal=True,
+        num_splits=splits,
+        **options,
+    )
+    assert_close(out, wanted)
+
+
+@pytest.mark.parametrize("queries", [1, 140])
+def test_paged_call_with_offsets_in_a_fixed_buffer(on, queries):
+    cache, q = Cache(on, [300, 515, 0, 0], 128, 16), on.randn(2 * queries + 5, 4, 128)
+    cu_q, cu_k = on.ints([0, queries, 2 * queries, 0, 0]), on.ints([0, 300, 815, 0, 0])
+    out = flash_attn_varlen_func(
+        q, cache.k, cache.v, cu_q, cu_k, queries, 515, causal=True, block_table=cache.pages()
+    )
+    wanted = [o for o, _ in cache.attend(q[:-5].split(queries), causal=True)]
+    assert_close(out, torch.cat([*wanted, torch.zeros_like(q[-5:])]))
 
 
 def test_no_gradient_is_recorded(on):

@@ -3,18 +3,25 @@
 import ctypes
 import math
 import subprocess
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 import flash_attn
 from flash_attn.backends.native import Native, abi, loader
-from flash_attn.core.request import FIELDS, TENSOR_FIELDS, Backprop, Request
-from flash_attn.dispatch import execute, repeats
+from flash_attn.core import torch_compat
+from flash_attn.core.request import Backprop, Request
+from flash_attn.dispatch import execute
 from flash_attn_dist.machine import Gpu
+from tests.attention.modes import deterministic_algorithms
 
 HERE = Path(__file__).parent
+HEADER = HERE.parents[1] / "csrc/include/flash_attn.h"
 STREAM = 0x5EED
 
 
@@ -45,9 +52,8 @@ class Mock:
 @pytest.fixture(scope="module")
 def library(tmp_path_factory):
     path = tmp_path_factory.mktemp("mock") / "mock.so"
-    include = HERE.parents[1] / "csrc/include"
     source = HERE / "mock_library.c"
-    subprocess.run(["cc", "-shared", "-fPIC", "-I", include, source, "-o", path], check=True)
+    subprocess.run(["cc", "-shared", "-fPIC", "-I", HEADER.parent, source, "-o", path], check=True)
     return loader.load(path)
 
 
@@ -55,7 +61,7 @@ def library(tmp_path_factory):
 def mock(library, monkeypatch):
     monkeypatch.setattr(loader, "library_for", lambda device: library)
     monkeypatch.setattr(loader, "gpu_of", lambda device: Gpu("RTX 5090", 120))
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: STREAM, raising=False)
+    monkeypatch.setattr(torch_compat, "current_stream", lambda _: STREAM)
     monkeypatch.setattr(execute, "select", lambda device, dtype: Native(device, "portable-99k"))
     mock = Mock(library)
     mock.set("status", abi.OK)
@@ -85,40 +91,110 @@ def test_dense_call(mock):
     mock.saw(q=q, k=k, v=v, out=out, lse=lse, cu_seqlens_q=0, page_table=0)
 
 
+@pytest.mark.xfail("sm_margin" not in HEADER.read_text(), reason="the header has no sm_margin yet")
+def test_structs_are_those_of_the_header(tmp_path):
+    structs = {
+        "fa_forward_call": abi.FORWARD_CALL,
+        "fa_backward_call": abi.BACKWARD_CALL,
+        "fa_append": abi.APPEND,
+        "fa_descale": abi.DESCALE,
+    }
+    kind = "_Generic({}, int64_t: 'q', double: 'd', default: 'Q')"
+    claims = []
+    for struct, fields in structs.items():
+        layout = abi.Layout(fields)
+        claims.append(f"sizeof({struct}) == {len(layout.word) * abi.WORD_BYTES}")
+        for name, word in layout.word.items():
+            nested = struct.endswith("call") and name.partition(".")[0] in abi.ATTENTION
+            path = f"attention.{name}" if nested else name
+            claims.append(f"offsetof({struct}, {path}) == {word * abi.WORD_BYTES}")
+            claims.append(f"{kind.format(f'(({struct}*)0)->{path}')} == '{layout.kinds[name]}'")
+    source = "".join(f'_Static_assert({claim}, "");\n' for claim in claims)
+    command = ["cc", "-fsyntax-only", "-include", "stddef.h", "-include", HEADER, "-xc", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
+@contextmanager
+def only_remembered_calls():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(execute, "check", None)
+        yield
+
+
 def test_repeated_call_follows_addresses_and_stream(mock, monkeypatch):
-    flash_attn.flash_attn_func(*randn(3, 2, 5, 2, 16), causal=True)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 7)
-    monkeypatch.setattr(execute, "check", None)
+    call = partial(flash_attn.flash_attn_func, causal=True, return_attn_probs=True)
+    call(*randn(3, 2, 5, 2, 16))
+    monkeypatch.setattr(torch_compat, "current_stream", lambda _: 7)
     q, k, v = randn(3, 2, 5, 2, 16)
-    out, lse, _ = flash_attn.flash_attn_func(q, k, v, causal=True, return_attn_probs=True)
+    with only_remembered_calls():
+        out, lse, _ = call(q, k, v)
     mock.saw(stream=7, q=q, k=k, v=v, out=out, lse=lse, window_right=0, blind_lse=math.inf)
-    shifted = randn(q.numel() + 1)[1:].view_as(q)
-    assert torch.equal(flash_attn.flash_attn_func(shifted, k, v, causal=True), shifted)
+    shifted = randn(q.numel() + 1)[1:].view_as(q).copy_(q)
+    assert torch.equal(call(shifted, k, v)[0], q)
 
 
-def test_repeated_call_keeps_the_host_memory_that_it_points_to(mock):
-    q = randn(1, 5, 2, 16, dtype=torch.float8_e4m3fn)
-    execute.forward(Request(q, q, q))
-    _litter = [ctypes.create_string_buffer(b"\1" * 71) for _ in range(1000)]
-    execute.forward(Request(q, q, q))
-    nothing = torch.empty_strided((0, 0), (0, 0))
-    mock.saw(descale0=nothing, descale1=nothing, descale2=nothing)
+def test_cache_call_is_remembered_with_all_its_tensors(mock):
+    def tensors():
+        q, k, v, *caches = randn(5, 2, 3, 2, 16)
+        return q, *caches, k, v, *randn(2, 9, 8), ints(0, 0), None, ints(0, 1), ints(1, 0)[:, None]
+
+    flash_attn.flash_attn_with_kvcache(*tensors())
+    q, k_cache, _, k, v, cos, sin, used, _, pads, table = again = tensors()
+    with only_remembered_calls():
+        flash_attn.flash_attn_with_kvcache(*again)
+    mock.saw(q=q, k=k_cache, append_k=k, append_v=v, append_rotary_cos=cos, append_rotary_sin=sin)
+    mock.saw(seqused_k=used, leftpad_k=pads, page_table=table)
 
 
-def test_signature_overlooks_no_field():
-    q = randn(1, 2, 2, 16)
-    without_effect = {"deterministic", "rotary_interleaved", "max_seqlen_q", "max_seqlen_k"}
-    for name in set(FIELDS) - without_effect:
-        changed = Request(q, q, q)
-        setattr(changed, name, q[:, :1] if name in TENSOR_FIELDS else 3)
-        assert repeats.signature(changed) != repeats.signature(Request(q, q, q)), name
+def test_packed_training_is_remembered(mock):
+    def step():
+        q, cu = randn(9, 2, 16).requires_grad_(), ints(0, 4, 9)
+        out = flash_attn.flash_attn_varlen_func(q, q, q, cu, cu, 5, 5)
+        dout = torch.ones_like(out)
+        out.backward(dout)
+        return {"q": q, "out": out, "dout": dout, "cu_seqlens_k": cu}
+
+    mock.set("workspace_bytes", 1000, ctypes.c_int64)
+    _first = step()
+    with only_remembered_calls():
+        mock.saw(**step())
 
 
-def test_scale_in_a_tensor_is_read_each_time(mock):
-    q, scale = randn(1, 2, 2, 16), torch.tensor(0.5)
+def test_converted_tensors_are_converted_each_time(mock):
+    cache, new = randn(2, 9, 2, 16), randn(2, 1, 2, 16)
+    for place in (3, 5):
+        used = torch.tensor([place, place])
+        flash_attn.flash_attn_with_kvcache(new, cache, cache, new, new, cache_seqlens=used)
+        assert torch.equal(cache[:, place], new[:, 0])
+
+
+@pytest.mark.parametrize(
+    "wrap", [torch.tensor, lambda x: torch.nn.Parameter(torch.tensor(x), False), np.array]
+)
+@pytest.mark.parametrize(("option", "field"), [("softmax_scale", "scale"), ("softcap", "softcap")])
+def test_number_that_changes_in_place_is_read_each_time(mock, option, field, wrap):
+    q, number = randn(1, 2, 2, 16), wrap(0.5)
     for expected in (1.0, 2.0):
-        flash_attn.flash_attn_func(q, q, q, softmax_scale=scale.mul_(2))
-        mock.saw(scale=expected)
+        number *= 2
+        flash_attn.flash_attn_func(q, q, q, **{option: number})
+        mock.saw(**{field: expected})
+
+
+def test_determinism_switch_reaches_a_remembered_call(mock):
+    q = randn(1, 3, 2, 16).requires_grad_()
+    for switch in (False, True, False):
+        with deterministic_algorithms(switch):
+            out = flash_attn.flash_attn_func(q, q, q)
+            mock.saw(splits=switch)
+            out.sum().backward()
+            mock.saw(deterministic=switch)
+
+
+def test_tensor_with_no_memory_is_refused(mock):
+    q, sinks = randn(1, 3, 2, 16), torch.rand(2)
+    flash_attn.flash_attn_func(q, q, q, s_aux=sinks)
+    with pytest.raises(RuntimeError, match="s_aux is a TwoTensor with no memory of its own"):
+        flash_attn.flash_attn_func(q, q, q, s_aux=TwoTensor(sinks, sinks.clone()))
 
 
 def test_packed_paged_call(mock):

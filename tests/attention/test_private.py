@@ -11,7 +11,7 @@ from flash_attn.flash_attn_interface import (
     _flash_attn_varlen_forward,
 )
 from tests.attention.definition import (
-    assert_close,
+    assert_gradient_close,
     assert_same_forward,
     attention,
     packed_attention,
@@ -29,6 +29,7 @@ def public_results(function, qkv, dout, *arguments, **options):
     return [*results, *gradients]
 
 
+@pytest.mark.leaves_hopper
 def test_dense_passes(on):
     *qkv, dout, buffer = on.randn(5, 2, 70, 2, 64)
     slopes = torch.rand(2, device=on.device)
@@ -43,6 +44,7 @@ def test_dense_passes(on):
     torch.testing.assert_close(delta, (dout.float() * out).sum(-1).mT, atol=1e-3, rtol=1e-3)
 
 
+@pytest.mark.leaves_hopper
 def test_packed_passes(on):
     *qkv, dout = on.randn(4, 90, 2, 64)
     cu_q, cu_k, buffers = on.ints([0, 20, 90]), on.ints([0, 50, 90]), on.randn(90, 3, 2, 64)
@@ -103,4 +105,4 @@ def test_backward_of_one_block_takes_the_merged_results(on):
         _flash_attn_backward(dout, q, *block, out, lse.mT.contiguous().mT, *into, *options, False)
     wanted = torch.autograd.grad(attention(q, k, v)[0], (q, k, v), dout.double())
     for got, exact in zip((dq.sum(0), dk, dv), wanted, strict=True):
-        assert_close(got, exact)
+        assert_gradient_close(got, exact)

@@ -14,7 +14,7 @@ from flash_attn import (
     flash_attn_with_kvcache,
 )
 from tests.attention.caches import Cache
-from tests.attention.definition import assert_close, attention
+from tests.attention.definition import assert_close, assert_gradient_close, attention
 
 
 def test_autocast_narrows_float32(on):
@@ -26,9 +26,10 @@ def test_autocast_narrows_float32(on):
     wanted = flash_attn_qkvpacked_func(qkv.bfloat16())
     assert torch.equal(out, wanted)
     gradients = [torch.autograd.grad(t.sum(), qkv)[0].bfloat16() for t in (out, wanted)]
-    assert_close(*gradients)
+    assert_gradient_close(*gradients)
 
 
+@pytest.mark.leaves_hopper
 @pytest.mark.parametrize("reentrant", [False, True], ids=["hooks", "reentrant"])
 def test_checkpointing_replays_dropout(on, reentrant):
     def layer(x):
@@ -76,7 +77,7 @@ def test_device_that_is_not_current(on_gpu):
     q = on_gpu.randn(1, 200, 2, 64).to("cuda:1").requires_grad_()
     outs = flash_attn_func(q, q, q), attention(q, q, q)[0]
     assert torch.cuda.current_device() == 0
-    assert_close(*(torch.autograd.grad(out.square().sum(), q)[0] for out in outs))
+    assert_gradient_close(*(torch.autograd.grad(out.square().sum(), q)[0] for out in outs))
 
 
 def capture(call):
@@ -101,6 +102,7 @@ def test_graph_of_decode_follows_lengths_and_appends(on_gpu):
         assert_close(out, cache.attend_batch(q, added=1)[0])
 
 
+@pytest.mark.leaves_hopper
 def test_graph_of_packed_dropout_draws_anew(on_gpu):
     q, cu = on_gpu.randn(300, 2, 64), on_gpu.ints([0, 100, 300]).long()
     graph, out = capture(lambda: flash_attn_varlen_func(q, q, q, cu, cu, cu.max(), cu.max(), 0.3))
@@ -123,7 +125,7 @@ def test_memory_at_128k_tokens(on_gpu):
     last = q[:, -1:].detach().requires_grad_()
     wanted = attention(last, k.detach(), v.detach())[0]
     (dq,) = torch.autograd.grad(wanted, last, dout[:, -1:].double())
-    assert_close(gradients[0][:, -1:] * 100, dq * 100)
+    assert_close(gradients[0][:, -1:], dq, "dq", roundings=8)  # a small sum of many terms
 
 
 def test_reference_never_holds_all_scores():

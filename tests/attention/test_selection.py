@@ -1,5 +1,6 @@
 """Which family serves which machine. The machines are described, so none needs to be present."""
 
+import re
 import sys
 import warnings
 
@@ -8,7 +9,10 @@ import torch
 
 import flash_attn
 from flash_attn.backends import reference, selection
+from flash_attn.backends.interface import Features
 from flash_attn.backends.selection import select
+from flash_attn.core.checks import check
+from flash_attn.core.request import FIELDS, TENSOR_FIELDS, Request, spelling
 from flash_attn_dist.machine import Gpu
 
 CUDA = torch.device("cuda", 0)
@@ -25,10 +29,10 @@ def machine(monkeypatch):
         monkeypatch.setattr(selection, "Native", lambda device, family: f"native {family}")
         monkeypatch.setitem(sys.modules, TRITON, triton)
 
-    select.cache_clear()
+    selection.reset()
     selection._warn_once.cache_clear()
     yield describe
-    select.cache_clear()
+    selection.reset()
 
 
 @pytest.mark.filterwarnings("error")
@@ -93,10 +97,24 @@ def test_use_backend_overrides_the_environment_for_a_while(machine):
         pass
 
 
-def test_hot_requests_stay_on_the_family(on):
-    q, cu = on.randn(512, 4, 128).requires_grad_(), on.ints([0, 200, 512])
-    flash_attn.flash_attn_func(q[None], q[None], q[None], causal=True).sum().backward()
-    flash_attn.flash_attn_varlen_func(q, q, q, cu, cu, 312, 312, s_aux=on.randn(4))
-    assert [kernel.direction for kernel in on.kernels] == ["forward", "backward", "forward"]
-    if on.family != "portable":  # which a small GPU serves with its 99 KB tiles
-        assert {kernel.family for kernel in on.kernels} == {on.family}
+def test_blocks_that_overlap_leave_nothing_forced(machine):
+    """As those of two threads do."""
+    machine()
+    first, second = flash_attn.use_backend("portable"), flash_attn.use_backend("hopper")
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert select(CUDA, torch.float16) == "native hopper"
+    second.__exit__(None, None, None)
+    assert select(CUDA, torch.float16) == "native auto"
+
+
+@pytest.mark.parametrize("field", FIELDS[3:])
+def test_a_field_that_a_family_does_not_list_is_refused(field):
+    q = torch.zeros(1, 2, 2, 16)
+    request, options = Request(q, q, q), {"dtypes": [q.dtype], "max_head_dim": 16}
+    features = Features("toy", handles=set(FIELDS) - {field}, alternative="triton", **options)
+    sizes = check(request)
+    features.check(request, sizes)
+    setattr(request, field, q if field in TENSOR_FIELDS else 3)
+    with pytest.raises(RuntimeError, match=f"toy backend has no .* {re.escape(spelling(field))}"):
+        features.check(request, sizes)

@@ -26,12 +26,12 @@ LENGTHS = {
 }
 
 
-def compare(on, q_lengths, k_lengths, dim=64, spare=0, hint=None, extra=None, **options):
+def compare(on, q_lengths, k_lengths, dim=64, spare=0, hint=None, extra=None, tail=(), **options):
     q = on.randn(sum(q_lengths) + spare, 4, dim)
     k, v = on.randn(2, sum(k_lengths) + spare, 2, dim)
     sequences = {
-        "cu_seqlens_q": on.ints(offsets(q_lengths)),
-        "cu_seqlens_k": on.ints(offsets(k_lengths)),
+        "cu_seqlens_q": on.ints([*offsets(q_lengths), *tail]),
+        "cu_seqlens_k": on.ints([*offsets(k_lengths), *tail]),
         "max_seqlen_q": max(q_lengths) if hint is None else hint,
         "max_seqlen_k": max(k_lengths) if hint is None else hint,
     }
@@ -54,6 +54,7 @@ def test_head_sizes_with_window_and_softcap(on, dim):
     compare(on, *LENGTHS["cross"], dim, window_size=(50, 20), softcap=8.0)
 
 
+@pytest.mark.leaves_hopper
 def test_alibi(on):
     compare(on, *LENGTHS["cross"], alibi_slopes=torch.rand(4, device=on.device) / 4)
 
@@ -65,6 +66,18 @@ def test_sinks(on):
 @pytest.mark.sanitize
 def test_rows_past_the_last_sequence_are_zero(on):
     compare(on, *LENGTHS["self"], spare=150)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("tail", [[0], [-1] * 3, [0] * 100], ids=["one 0", "-1", "many 0"])
+@pytest.mark.parametrize(
+    "lengths",
+    [LENGTHS["self"], LENGTHS["empty sequences"], ([0] * 40 + [1, 1], [0] * 40 + [900, 70])],
+    ids=["self", "empty sequences", "decode after empty ones"],
+)
+def test_offsets_in_a_fixed_buffer(on, lengths, tail):
+    """CUDA graphs need a buffer of one size, and callers leave its end at 0 or -1."""
+    compare(on, *lengths, spare=len(tail) - 1, tail=tail, causal=True)
 
 
 def test_spare_rows_do_not_reach_the_sinks_gradient(on):

@@ -88,6 +88,7 @@ TRAINING = {
         (0, 20, 40), (0, 25, 50), seqused_q=ints(7, 99), seqused_k=ints(20, 9), leftpad_k=ints(3, 0)
     ),
     "offsets out of range": lambda: packed((-5, 10, 2**31 - 1), (-(2**31), 30, 999)),
+    "offsets that end in zeros": lambda: packed((0, 0, 9, 33, 0, 0), (0, 0, 20, 41, 0, -1)),
     "nan beside the sequence": nan_beside_the_sequence,
     **{f"random geometry {seed}": partial(random_geometry, seed) for seed in range(4)},
 }

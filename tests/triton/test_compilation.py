@@ -73,7 +73,7 @@ def test_amd_kernels_use_matrix_instructions_and_fit(name, dim, dtype, every_fea
     if every_feature:
         training = {"softcap": 30.0, "dropout": 0.1, "rng_state": torch.tensor([1, 2])}
         serving = {"rotary_dim": 32, "page_table": ints((0,)), "splits": 2}
-        expected |= {"turn_queries", "merge"}
+        expected |= {"rotate_queries", "merge"}
     requests = dense(dim=dim, **training), cache((5,), dim=dim, **serving)
     assert check_compiled(name, *(cast(request, dtype) for request in requests)) == expected
 

@@ -1,0 +1,60 @@
+"""The functions that `data/exported-<release>` holds, as that release's `torch.export` saved them.
+
+Between them they use every operator. Neither they nor those files may change.
+"""
+
+import flash_attn_interface as fa3
+import torch
+
+import flash_attn
+from flash_attn import flash_attn_interface as interface
+
+
+class Module(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def training(q, k, v, sinks, cu):
+    options = {"window_size": (9, 2), "softcap": 5.0, "s_aux": sinks, "return_attn_probs": True}
+    dense, lse, _ = flash_attn.flash_attn_func(q, k, v, softmax_scale=0.3, **options)
+    rows = (tensor.flatten(0, 1) for tensor in (q, k, v))
+    packed = flash_attn.flash_attn_varlen_func(*rows, cu, cu, 20, 20, causal=True)
+    return dense, lse, packed, fa3.flash_attn_func(q, k, v, attention_chunk=5)
+
+
+def dropout(q, k, v, sinks, cu):
+    return flash_attn.flash_attn_func(q, k, v, 0.3, alibi_slopes=sinks, return_attn_probs=True)
+
+
+def cache(q, k, v, sinks, cu):
+    new, table = q[:, :2], k[0, :, 0, :4].clone()
+    out = flash_attn.flash_attn_with_kvcache(new, k, v, new, new, table, table, cu[:2], causal=True)
+    return out, k + v
+
+
+def private_passes(q, k, v, sinks, cu):
+    options = 0.0, 0.1, True, -1, -1, 0.0, None
+    out, lse, _, _ = interface._wrapped_flash_attn_forward(q, k, v, *options, False)
+    dense = [torch.empty_like(q) for _ in "qkv"]
+    interface._wrapped_flash_attn_backward(q, q, k, v, out, lse, *dense, *options, True)
+
+    q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
+    options = cu, cu, 20, 20, *options
+    out, lse, _, _ = interface._wrapped_flash_attn_varlen_forward(q, k, v, *options)
+    packed = [torch.empty_like(q) for _ in "qkv"]
+    interface._wrapped_flash_attn_varlen_backward(q, q, k, v, out, lse, *packed, *options, True)
+    return torch.stack(dense), torch.stack(packed)
+
+
+def inputs():
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, 12, 2, 16) for _ in "qkv")
+    return q, k, v, torch.rand(2), torch.tensor([0, 4, 24], dtype=torch.int32)
+
+
+PROGRAMS = {f.__name__: (f, inputs) for f in (training, dropout, cache, private_passes)}

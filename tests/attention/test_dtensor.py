@@ -1,0 +1,91 @@
+"""DTensors over two processes on the CPU, against the same call on whole tensors."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+import flash_attn
+from flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+
+dtensor = pytest.importorskip("torch.distributed.tensor")
+BATCH, ROWS, HEADS, WHOLE = *map(dtensor.Shard, range(3)), dtensor.Replicate()
+
+
+def compare(mesh, call, result, **inputs):
+    """Each input is a shape and its placement; None leaves it a plain tensor."""
+    whole = {name: torch.randn(shape, requires_grad=True) for name, (shape, _) in inputs.items()}
+    parts = {name: tensor.detach() for name, tensor in whole.items()}
+    for name, (_, placement) in inputs.items():
+        if placement is not None:
+            parts[name] = dtensor.distribute_tensor(parts[name], mesh, [placement])
+        parts[name].requires_grad_()
+    (out, lse, _), wanted = (call(**x, return_attn_probs=True) for x in (parts, whole))
+    assert out.placements == (result,)
+    got = out.full_tensor(), lse.full_tensor()
+    torch.testing.assert_close(got, wanted[:2])
+    for results in (got, wanted):
+        (results[0].square().sum() + results[1].square().sum()).backward()
+    for name, part in parts.items():
+        gradient = part.grad if inputs[name][1] is None else part.grad.full_tensor()
+        torch.testing.assert_close(gradient, whole[name].grad, atol=1e-4, rtol=1e-4)
+
+
+def qkv(placement, batch=2, heads=4, kv_heads=2, kv_placement=None):
+    keys = (batch, 7, kv_heads, 16), kv_placement or placement
+    return {"q": ((batch, 5, heads, 16), placement), "k": keys, "v": keys}
+
+
+def training(mesh):
+    dense = partial(flash_attn_func, causal=True)
+    compare(mesh, dense, BATCH, **qkv(BATCH, batch=3), s_aux=((4,), WHOLE))
+    compare(mesh, dense, HEADS, **qkv(HEADS), s_aux=((4,), None))
+    compare(mesh, dense, HEADS, **qkv(HEADS, heads=3, kv_heads=3))
+    compare(mesh, dense, HEADS, **qkv(HEADS, kv_heads=1, kv_placement=WHOLE))
+    compare(mesh, dense, WHOLE, **qkv(HEADS, heads=6, kv_heads=3))
+    compare(mesh, dense, WHOLE, **qkv(ROWS))
+    compare(mesh, partial(dense, alibi_slopes=torch.rand(2, 4)), HEADS, **qkv(HEADS))
+    stacked = (2, 5, 3, 2, 16), dtensor.Shard(3)
+    compare(mesh, flash_attn.flash_attn_qkvpacked_func, HEADS, qkv=stacked)
+
+    cu, by_head = torch.tensor([0, 3, 9]), dtensor.Shard(1)
+    lengths = {"cu_seqlens_q": cu, "cu_seqlens_k": cu, "max_seqlen_q": 6, "max_seqlen_k": 6}
+    packed = partial(flash_attn_varlen_func, **lengths)
+    compare(mesh, packed, by_head, **dict.fromkeys("qkv", ((9, 2, 16), by_head)))
+    compare(mesh, packed, WHOLE, **dict.fromkeys("qkv", ((9, 2, 16), BATCH)))
+
+    fast = torch.compile(dense, backend="aot_eager", fullgraph=True)
+    compare(mesh, fast, HEADS, **qkv(HEADS))
+
+
+def serving(mesh):
+    new, cache, used = torch.randn(2, 1, 2, 16), torch.randn(2, 9, 2, 16), torch.tensor([3, 5])
+    call = partial(flash_attn_with_kvcache, cache_seqlens=used)
+    for placement in (BATCH, HEADS):
+        row, part = (dtensor.distribute_tensor(x, mesh, [placement]) for x in (new, cache.clone()))
+        whole = cache.clone()
+        got, wanted = call(row, part, part, row, row), call(new, whole, whole, new, new)
+        torch.testing.assert_close((got.full_tensor(), part.full_tensor()), (wanted, whole))
+    with pytest.raises(RuntimeError, match="appending to it in place needs"):
+        call(row, *[part.redistribute(mesh, [ROWS])] * 2, row, row)
+
+
+def dropout(mesh):
+    x = dtensor.distribute_tensor(torch.ones(1, 30, 2, 16), mesh, [HEADS])
+    out = flash_attn_func(x, x, x, 0.5).full_tensor()
+    assert not torch.equal(out[:, :, 0], out[:, :, 1]), "both ranks dropped the same weights"
+
+
+def rank_main(rank, store):
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    mesh = dist.init_device_mesh("cpu", (2,))
+    for scenario in (training, serving, dropout):
+        scenario(mesh)
+    dist.destroy_process_group()
+
+
+def test_two_ranks(tmp_path):
+    torch.multiprocessing.spawn(rank_main, (tmp_path / "store",), nprocs=2)
