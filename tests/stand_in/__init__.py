@@ -1,0 +1,1 @@
+"""A stand-in for the NVIDIA driver, on which the real library runs as any GPU."""
