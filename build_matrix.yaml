@@ -2,8 +2,16 @@
 # After an edit, run `flash-attn matrix`.
 format: 1
 
-# The pipeline fills in {owner} and {repository} from the repository that it runs in.
-url: https://{owner}.github.io/{repository}/{release}
+# Where a release's files lie. The pipeline fills in {owner} and {repository}.
+url: https://github.com/{owner}/{repository}/releases/download/v{release}
+
+# The release is also offered under these versions, as copies of its wheels.
+versions:
+  - 2.7.4.post1 # the commonest pin in READMEs and Dockerfiles; Transformer Engine 2.6 to 2.9
+  - 2.8.2 # Transformer Engine 2.10 to 2.14
+  - 2.8.3.post2 # what `pip freeze` writes for PyPI's newest
+  - 2.8.3.post99 # wins an unpinned install, and is below Transformer Engine 2.19's limit
+
 torch_index: https://download.pytorch.org/whl/{build}
 
 # Each system, with its hosted runner.
@@ -15,44 +23,46 @@ os:
 gpu_runner:
 
 # The library needs a driver, but nothing of torch's CUDA, so the CUDA 12 wheels serve 11.8 too.
-# 80 also runs on 86 and 89, 90 brings 90a, and every wheel has PTX for later GPUs.
+# With no `archs`, a wheel has the release's targets, and all wheels of one nvcc share their GPU code.
 wheels:
   cu12-linux-x86_64:
     os: linux-x86_64
     serves: [11, 12]
-    nvcc: 12.9.86
-    archs: [80, 90, 100, 120]
+    nvcc: &cu12 12.9.86
+    tested: &x86 Run on an H100; only compiled for other GPUs.
   cu13-linux-x86_64:
     os: linux-x86_64
     serves: [13]
-    nvcc: 13.0.88
-    archs: [80, 90, 100, 120]
+    nvcc: &cu13 13.0.88
+    tested: *x86
   cu12-linux-aarch64:
     os: linux-aarch64
     serves: [12]
-    nvcc: 12.9.86
-    archs: [87, 90, 100, 110, 120]
+    nvcc: *cu12
+    tested: &arm Run under QEMU with a stand-in driver; untried on Arm hardware.
   cu13-linux-aarch64:
     os: linux-aarch64
     serves: [13]
-    nvcc: 13.0.88
-    archs: [87, 90, 100, 110, 120]
+    nvcc: *cu13
+    tested: *arm
   cu12-windows-x86_64:
     os: windows-x86_64
     serves: [11, 12]
-    nvcc: 12.9.86
-    archs: [80, 90, 100, 120]
+    nvcc: *cu12
+    tested: &windows Run under Wine with a stand-in driver; untried with a Windows driver.
     experimental: true
   cu13-windows-x86_64:
     os: windows-x86_64
     serves: [13]
-    nvcc: 13.0.88
-    archs: [80, 90, 100, 120]
+    nvcc: *cu13
+    tested: *windows
     experimental: true
   rocm: # Pure Python: Triton compiles the kernels at first use.
     serves: [rocm]
+    tested: Its Triton kernels have run on an H100; only compiled for AMD GPUs.
 
-# The builds that PyTorch publishes: every CUDA build, and each release's stable ROCm.
+# The builds that PyTorch publishes: every CUDA build, and each release's newest ROCm.
+# `flash-attn matrix --against-index` compares them with PyTorch's index.
 torch:
   2.4:
     cuda: [11.8, 12.1, 12.4, rocm6.1]
@@ -89,10 +99,12 @@ torch:
     python: [3.10, 3.11, 3.12, 3.13, 3.14, 3.14t]
   2.15:
     cuda: [13.2, 13.4, rocm10.0]
-    python: [3.11, 3.12, 3.13, 3.14, 3.14t]
-  2.16: # Its ROCm build is not confirmed.
+    python: [3.11, 3.12, 3.13, 3.14, 3.14t, 3.15, 3.15t]
+    experimental: true
+  2.16:
     cuda: [13.2, 13.4]
-    python: [3.11, 3.12, 3.13, 3.14, 3.14t]
+    python: [3.11, 3.12, 3.13, 3.14, 3.14t, 3.15, 3.15t]
+    experimental: true
 
 # A cell is left out if it matches every key of one entry.
 exclude:
@@ -102,6 +114,7 @@ exclude:
   - torch: [2.4, 2.5, 2.6]
     cuda: rocm
     reason: The Triton kernels need Triton 3.3, which comes with torch 2.7.
+    deliberate: true
   - os: linux-aarch64
     cuda: [11.8, 12.1]
     reason: PyTorch's CUDA builds for aarch64 begin with 12.4.

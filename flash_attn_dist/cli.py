@@ -14,8 +14,10 @@ from flash_attn_dist.build import cli as build
 from flash_attn_dist.doctor import cli as doctor
 from flash_attn_dist.errors import exit_on_problem
 from flash_attn_dist.fetch import cli as fetch
+from flash_attn_dist.matrix import cli as matrix
 from flash_attn_dist.release import cli as release
 from flash_attn_dist.settings import Settings, current_values, reference_table
+from flash_attn_dist.site import cli as site
 
 _INTERRUPTED, _CUT_SHORT = 130, 141  # as a shell reports SIGINT and SIGPIPE
 _PIPE_CLOSED = (errno.EPIPE, errno.EINVAL) if sys.platform == "win32" else (errno.EPIPE,)
@@ -33,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=VERSION)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (doctor, build, fetch, release):
+    for module in (doctor, build, fetch, matrix, release, site):
         module.add_commands(subparsers)
     listing = subparsers.add_parser("settings", help="list the settings and their values")
     listing.set_defaults(run=_list_settings)

@@ -29,3 +29,12 @@ def exit_on_problem() -> Iterator[None]:
         yield
     except Problem as problem:
         raise SystemExit(f"error: {problem}") from None
+
+
+@contextmanager
+def reported_os_errors() -> Iterator[None]:
+    """For a command that writes many files, of which the error names the one at fault."""
+    try:
+        yield
+    except OSError as error:
+        raise Problem(str(error), fix="check that path, its permissions and the disk") from None

@@ -12,12 +12,49 @@ from flash_attn_dist.build.plan import PurePlan
 from flash_attn_dist.build.survey import ROOT, current_plan, survey
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import PACKAGE
+from flash_attn_dist.formats.stamp import Stamp
 from flash_attn_dist.record import library_name
+from flash_attn_dist.requires import require
+
+
+def _prebuilt() -> tuple[str | None, list[str]]:
+    """The wheel that `pip install` would take in place of this build, and what to say of that."""
+    settings, spec = survey().settings, survey().spec
+    if spec.pure or settings.force_build or not (settings.wheel_url or Stamp.under(ROOT).url):
+        return None, []
+    require("packaging", "requests", "filelock")
+    from flash_attn_dist.fetch.fetcher import choose_prebuilt
+    from flash_attn_dist.fetch.origin import NoOrigin
+
+    listed = spec.required if settings.archs else ()
+    try:
+        origin, choice = choose_prebuilt(ROOT, survey().machine, settings, listed, spec.disabled)
+    except NoOrigin as nowhere:
+        return None, [f"No prebuilt wheel is looked for: {nowhere.what}."]
+    except Problem as problem:
+        return None, [f"An install would stop before this build: {problem}"]
+    if choice.wheel is None:
+        return None, [f"No wheel at {origin.address} serves this build:", *choice.explanation()]
+    file = choice.wheel.content.file
+    return file, [
+        f"An install compiles nothing: it takes the prebuilt {file} from {origin.address}.",
+        "With FLASH_ATTENTION_FORCE_BUILD=1, this is the plan:",
+    ]
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    plan = current_plan()
-    print(json.dumps(report.as_json(plan), indent=2) if arguments.json else report.as_text(plan))
+    wheel, remarks = _prebuilt()
+    data: dict[str, object]
+    try:
+        plan = current_plan()
+    except Problem as problem:
+        if wheel is None:
+            raise
+        data, text = {"cannot_compile": str(problem)}, str(problem)
+    else:
+        data, text = report.as_json(plan), report.as_text(plan)
+    data |= {"prebuilt": {"wheel": wheel, "notes": remarks}}
+    print(json.dumps(data, indent=2) if arguments.json else "\n".join([*remarks, text]))
     return 0
 
 

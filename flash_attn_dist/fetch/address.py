@@ -14,7 +14,9 @@ from flash_attn_dist.errors import Problem
 from flash_attn_dist.formats import manifest
 
 # People paste the address of the manifest, of the page, or of an index.
-_INSIDE = re.compile(r"(/(cu[0-9]{2}|rocm)(/flash-attn)?)?(/(manifest\.json|index\.html)?)*$")
+_INSIDE = re.compile(
+    r"(/(cu[0-9]{2}|rocm|simple)(/flash-attn)?)?(/(manifest\.json|index\.html|links\.html)?)*$"
+)
 # A password may hold an unescaped "/", "#" or "@", but in "host:80/a@b" there is none.
 _LOGIN = re.compile(r"(?<=://)(?![^/@:]*:[0-9]+/)([^/:\s]*)(?::(.*))?@")
 
@@ -34,10 +36,11 @@ class Url:
         return f"{self.base}/{quote(name)}" + (self.query and f"?{self.query}")
 
 
-def parse_address(text: str) -> Url | Path:
+def parse_address(text: str, exact: bool = False) -> Url | Path:
+    """Unless `exact`, an address inside a release or a site stands for that release or site."""
     scheme = text.partition("://")[0].lower() if "://" in text else ""
     if scheme in ("http", "https"):
-        return _parse_url(text)
+        return _parse_url(text, exact)
     if scheme == "file":
         parts = urlsplit(text)
         host = "" if parts.netloc in ("", "localhost") else f"//{parts.netloc}"
@@ -46,10 +49,10 @@ def parse_address(text: str) -> Url | Path:
         raise _malformed("it does not begin with https://, http:// or file://")
     path = values.path(text)
     is_release = os.access(path / manifest.NAME, os.F_OK)
-    return path if is_release else Path(_INSIDE.sub("", path.as_posix()))
+    return path if exact or is_release else Path(_INSIDE.sub("", path.as_posix()))
 
 
-def _parse_url(text: str) -> Url:
+def _parse_url(text: str, exact: bool) -> Url:
     found = _LOGIN.search(text)
     login = (unquote(found[1]), unquote(found[2] or "")) if found else None
     try:
@@ -58,12 +61,29 @@ def _parse_url(text: str) -> Url:
             raise ValueError
     except ValueError:
         raise _malformed("its host or port is not valid") from None
-    return Url(f"{parts.scheme}://{parts.netloc}{_INSIDE.sub('', parts.path)}", login, parts.query)
+    path = parts.path.rstrip("/") if exact else _INSIDE.sub("", parts.path)
+    return Url(f"{parts.scheme}://{parts.netloc}{path}", login, parts.query)
+
+
+def public_address(text: str) -> str:
+    """An address that is fit to be written into wheels and pages."""
+    if "://" not in text and not Path(text).is_absolute():
+        raise Problem(
+            "the release's URL is neither a URL nor an absolute path",
+            fix="begin it with https://, or give a folder's full path",
+        )
+    address = parse_address(text)
+    if isinstance(address, Url) and (address.login or address.query):
+        raise Problem(
+            f"the release's URL, {address}, has a password or token, which would be published",
+            fix="leave it out; users can give theirs in FLASH_ATTN_WHEEL_URL or ~/.netrc",
+        )
+    return str(address)
 
 
 def _malformed(why: str) -> Problem:
     """The text is not repeated, since it may hold a password."""
     return Problem(
         f"the release's address cannot be used: {why}",
-        fix="give a folder, or a URL such as https://user:password@example.org/flash-attn/0.1.0",
+        fix="give a folder, or a URL such as https://user:password@example.org/flash-attn",
     )

@@ -36,6 +36,14 @@ class Patience:
 PATIENCE = Patience()
 
 
+class NotFound(Problem):
+    """The host answers, but has no such file."""
+
+
+class Refused(Problem):
+    """The host wants another login."""
+
+
 class _Interrupted(Exception):
     """A failure that may pass."""
 
@@ -121,12 +129,12 @@ def _check_status(response: requests.Response, shown: str) -> None:
         wait = response.headers.get("Retry-After", "")
         raise _Interrupted(f"HTTP {status}", float(wait) if wait.isdecimal() else 0)
     if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, 407):
-        raise Problem(
+        raise Refused(
             f"access to {shown} was refused (HTTP {status})",
             fix="put the right user:password@ into the mirror's or the proxy's URL, or in ~/.netrc",
         )
     if status not in (HTTPStatus.OK, HTTPStatus.PARTIAL_CONTENT):
-        raise Problem(f"{shown} is not there (HTTP {status})", fix=_OTHER_WAYS)
+        raise NotFound(f"{shown} is not there (HTTP {status})", fix=_OTHER_WAYS)
 
 
 def _body(response: requests.Response, start: int, size: int) -> Iterator[bytes]:

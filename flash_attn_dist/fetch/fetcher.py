@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flash_attn_dist import remedies
+from flash_attn_dist.device_code import can_have
 from flash_attn_dist.errors import NoLibrary
 from flash_attn_dist.fetch.cache import cached_wheel, provide
 from flash_attn_dist.fetch.choice import Build, Choice, Need, choose
@@ -22,8 +23,6 @@ from flash_attn_dist.machine import Driver, Gpu, Machine
 from flash_attn_dist.record import library_name
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.terminal import say
-
-_ARM_ONLY = (87, 88, 101, 110, 121)  # GPUs that share a chip with an Arm processor
 
 
 class NoWheel(NoLibrary):
@@ -44,9 +43,9 @@ class Fetched:
 
 def fetch_library(gpus: Sequence[Gpu], driver: Driver | None, settings: Settings) -> Fetched:
     """Puts the matching wheel's library where the loader looks."""
-    origin = Origin.find(PACKAGE.parent, settings)
+    origin, manifest = Origin.find(PACKAGE.parent, settings)
     need = Need(package_fingerprint(), gpus, driver)
-    choice = choose(origin.manifest(), need)
+    choice = choose(manifest, need)
     if choice.wheel is None:
         raise NoWheel(origin, choice)
     wheel = cached_wheel(origin, choice.wheel, settings.cache_dir)
@@ -57,6 +56,23 @@ def fetch_library(gpus: Sequence[Gpu], driver: Driver | None, settings: Settings
         write=lambda partial: partial.write_bytes(content),
     )
     return Fetched(choice, library)
+
+
+def choose_prebuilt(
+    root: Path,
+    machine: Machine,
+    settings: Settings,
+    targets: tuple[int, ...],
+    disabled: frozenset[str],
+) -> tuple[Origin, Choice]:
+    """Which wheel could stand in for a build of these listed targets. Reads only the manifest."""
+    origin, manifest = Origin.find(root, settings)
+    # Images list Jetson boards among their targets on every platform.
+    targets = tuple(sm for sm in targets if can_have(machine.arch, sm))
+    build = Build(settings.wheel_version, wheel_sources(root), targets, disabled)
+    # A list of targets may describe other machines than this one.
+    gpus = () if targets else machine.gpus
+    return origin, choose(manifest, Need(source_fingerprint(root), gpus, machine.driver, build))
 
 
 def prebuilt_wheel(
@@ -72,16 +88,10 @@ def prebuilt_wheel(
     expected would hide it.
     """
     try:
-        origin = Origin.find(root, settings)
+        origin, choice = choose_prebuilt(root, machine, settings, targets, disabled)
     except NoOrigin as nowhere:
         say(f"no prebuilt wheel: {nowhere.what}")
         return None
-    # Images list Jetson boards among their targets on every platform.
-    targets = tuple(sm for sm in targets if machine.arch == "aarch64" or sm not in _ARM_ONLY)
-    build = Build(settings.wheel_version, wheel_sources(root), targets, disabled)
-    # A list of targets may describe other machines than this one.
-    gpus = () if targets else machine.gpus
-    choice = choose(origin.manifest(), Need(source_fingerprint(root), gpus, machine.driver, build))
     for line in choice.explanation():
         say(line)
     if choice.wheel is None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from packaging.utils import parse_wheel_filename
 
+from flash_attn_dist.errors import Problem
 from flash_attn_dist.formats.wheel import MAX_FILE_BYTES
 from flash_attn_dist.machine import minimum_driver
 from flash_attn_dist.record import BuildRecord
@@ -18,9 +19,11 @@ from flash_attn_dist.record import BuildRecord
 NAME = "manifest.json"
 FORMAT = 1
 MAX_MANIFEST_BYTES = 1 << 20
+RELEASE_NUMBER = r"(0|[1-9][0-9]*)(\.(0|[1-9][0-9]*)){2}"
 
 # No separator, drive or leading dot: such a name stays in its folder on every system.
 _PLAIN_NAME = r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,199}"
+_URL = r"(https?|file)://.+"
 
 
 def sha256_of(path: Path) -> str:
@@ -70,6 +73,9 @@ class Wheel:
     index: str  # the folder of the index that lists it: "cu12", "rocm"
     content: File
     record: BuildRecord | None  # None for a wheel without a library
+    experimental: bool = False
+    tested: tuple[str, ...] = ()  # sentences on what has been run
+    gpu_code: str | None = None  # the SHA-256 of its fatbins, the same on every system
 
     @property
     def min_driver(self) -> int | None:
@@ -82,6 +88,9 @@ class Wheel:
             **asdict(self.content),
             "min_driver": self.min_driver,
             "record": self.record and self.record.to_dict(),
+            "experimental": self.experimental,
+            "tested": self.tested,
+            "gpu_code": self.gpu_code,
         }
 
     @classmethod
@@ -93,7 +102,18 @@ class Wheel:
             index=_text(data["index"], _PLAIN_NAME, "a folder's name"),
             content=content,
             record=None if data["record"] is None else _checked_record(data["record"]),
+            experimental=bool(data.get("experimental")),
+            tested=tuple(_text(line, "(?s).*", "text") for line in data.get("tested", ())),
+            gpu_code=data.get("gpu_code"),
         )
+
+
+@dataclass(frozen=True)
+class Copy:
+    """A wheel under another version. Only installers take these; the fetcher never does."""
+
+    original: str  # the file that it is a copy of
+    content: File
 
 
 def _checked_record(data: dict[str, Any]) -> BuildRecord:
@@ -114,12 +134,20 @@ class Manifest:
     version: str
     sources: str  # the fingerprint of every source in the wheels, Python included
     wheels: tuple[Wheel, ...]
-    others: tuple[File, ...] = ()  # the sdist and flash-attn-3
-    unserved: tuple[str, ...] = ()  # cells of the matrix whose wheel is not in this release
+    others: tuple[File, ...] = ()  # the sdist and the adapters
+    unserved: tuple[str, ...] = ()  # cells of the matrix that this release does not serve
+    copies: tuple[Copy, ...] = ()
+    inputs: str = ""  # the fingerprint of the matrix and of the adapters' sources
+    files_url: str | None = None  # where the files lie, if not beside this manifest
+
+    @property
+    def release(self) -> str:
+        return self.version.partition("+")[2]
 
     @property
     def files(self) -> list[File]:
-        return [*(wheel.content for wheel in self.wheels), *self.others]
+        wheels, copies = (w.content for w in self.wheels), (c.content for c in self.copies)
+        return [*wheels, *self.others, *copies]
 
     def to_json(self) -> str:
         data = {
@@ -129,6 +157,9 @@ class Manifest:
             "wheels": [wheel.to_dict() for wheel in self.wheels],
             "others": [asdict(file) for file in self.others],
             "unserved": self.unserved,
+            "copies": [{"original": c.original, **asdict(c.content)} for c in self.copies],
+            "inputs": self.inputs,
+            "files_url": self.files_url,
         }
         return json.dumps(data, indent=1) + "\n"
 
@@ -158,4 +189,16 @@ class Manifest:
             wheels=tuple(map(Wheel.from_dict, data["wheels"])),
             others=tuple(map(File.from_dict, data["others"])),
             unserved=tuple(data["unserved"]),
+            copies=tuple(Copy(c["original"], File.from_dict(c)) for c in data.get("copies", ())),
+            inputs=data.get("inputs", ""),
+            files_url=data.get("files_url") and _text(data["files_url"], _URL, "a URL"),
         )
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """The manifest in a release's folder, if it has one."""
+    file = folder / NAME
+    try:
+        return Manifest.from_json(file.read_bytes()) if file.is_file() else None
+    except ValueError as why:
+        raise Problem(f"{file} is not a release's: {why}", fix="choose another folder") from None

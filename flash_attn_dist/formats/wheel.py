@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import zipfile
 import zlib
 from pathlib import Path, PureWindowsPath
@@ -40,3 +42,15 @@ def read_wheel(wheel: Path) -> dict[str, bytes]:
 def library_in(files: dict[str, bytes]) -> bytes:
     """Empty if there is none."""
     return next((files[name] for name in _LIBRARIES if name in files), b"")
+
+
+def read_metadata(wheel: Path) -> bytes:
+    """The METADATA of a wheel that has passed the audit."""
+    with zipfile.ZipFile(wheel) as archive:
+        return archive.read("-".join(wheel.name.split("-")[:2]) + ".dist-info/METADATA")
+
+
+def record_hash(content: bytes) -> str:
+    """A file's hash as RECORD gives it."""
+    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest())
+    return "sha256=" + digest.decode().rstrip("=")

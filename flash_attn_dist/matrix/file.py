@@ -5,18 +5,40 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-from flash_attn_dist.build.targets import parse_entry
+from packaging.version import Version
+
+from flash_attn_dist import INTERFACE_VERSION
+from flash_attn_dist.build.targets import (
+    FIRST_NVCC,
+    HOPPER,
+    RELEASE_TARGETS,
+    cubin_for,
+    parse_entry,
+)
+from flash_attn_dist.build.toolkit_choice import shortfall
 from flash_attn_dist.device_code import OLDEST_SM
 from flash_attn_dist.formats.systems import SYSTEMS
-from flash_attn_dist.matrix.model import LOCAL, Cell, Matrix, WheelSpec, families
+from flash_attn_dist.matrix.model import (
+    AXES,
+    LOCAL,
+    PYPI,
+    Cell,
+    Exclusion,
+    Matrix,
+    TorchBuild,
+    WheelSpec,
+    selectors_of,
+)
 from flash_attn_dist.matrix.yaml_node import Node, suggestion
 from flash_attn_dist.settings import FEATURES
 
 FORMAT = "1"
 MAX_CELLS = 20_000
+MAX_VERSIONS = 16
 
 _NAME = (r"[A-Za-z0-9][A-Za-z0-9_.-]{0,60}", "a name of letters, digits, '-', '_' and '.'")
 _TORCH = (r"2\.([4-9]|[1-9][0-9])|[3-9]\.[0-9]{1,2}", "a torch release from 2.4 on, such as 2.10")
@@ -24,45 +46,54 @@ _PYTHON = (r"3\.1[0-2]|3\.(1[3-9]|[2-9][0-9])t?", "a Python from 3.10 on, such a
 _CUDA = (r"[1-9][0-9]\.[0-9]|rocm[0-9]+(\.[0-9]+){1,2}", "a build, such as 12.6 or rocm7.2")
 _SERVES = (rf"{_CUDA[0]}|[1-9][0-9]|rocm", "a CUDA major such as 12, a build such as 12.6, or rocm")
 _NVCC = (r"(1[2-9]|[2-9][0-9])\.[0-9]+(\.[0-9]+)?", "an nvcc from 12.0 on, such as 12.9 or 12.9.86")
-_AXES = ("torch", "cuda", "python", "os")
-
-
-@dataclass(frozen=True)
-class _Combination:
-    torch: str
-    cuda: str
-    python: str
-    os: str
-    where: Node
-
-    def names(self, axis: str) -> tuple[str, ...]:
-        """What an exclusion may call its value on this axis."""
-        return families(self.cuda) if axis == "cuda" else (getattr(self, axis),)
+_VERSION = (r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}(\.post[0-9]{1,4})?", "a version, such as 2.7.4.post1")
 
 
 def read_matrix(file: Path) -> Matrix:
-    optional = ("url", "torch_index", "gpu_runner", "exclude")
+    optional = ("url", "versions", "torch_index", "pypi_index", "gpu_runner", "exclude")
     top = Node.read(file).fields("format", "os", "wheels", "torch", optional=optional)
     top["format"].text(FORMAT, f"{FORMAT}, the only format that this release reads")
     runners = {
         os.choice(SYSTEMS, "system"): runner.text(*_NAME) for os, runner in top["os"].pairs()
     }
     wheels = _wheels(top["wheels"], runners)
-    combinations = list(itertools.islice(_combinations(top["torch"], runners), MAX_CELLS + 1))
-    if not 0 < len(combinations) <= MAX_CELLS:
+    listed = list(itertools.islice(_listed_builds(top["torch"], runners), MAX_CELLS + 1))
+    if not 0 < len(listed) <= MAX_CELLS:
         raise top["torch"].problem(
             f"a matrix must have 1 to {MAX_CELLS} cells", fix="check the lists under torch and os"
         )
-    if "exclude" in top:
-        combinations = _without_excluded(combinations, top["exclude"])
+    builds = [entry.build for entry in listed]
+    exclusions = tuple(_exclusions(top["exclude"], builds)) if "exclude" in top else ()
+    excluded = dict.fromkeys(b for b in builds if any(rule.matches(b) for rule in exclusions))
     return Matrix(
         wheels=wheels,
-        cells=tuple(_cell(combination, wheels) for combination in combinations),
+        cells=tuple(_cell(entry, wheels) for entry in listed if entry.build not in excluded),
         runners=runners,
         url=_template(top.get("url"), "owner", "repository", "release"),
         torch_index=_template(top.get("torch_index"), "build"),
         gpu_runner=top["gpu_runner"].text(*_NAME) if "gpu_runner" in top else None,
+        versions=_versions(top["versions"]) if "versions" in top else (),
+        pypi_index=_template(top.get("pypi_index")) or PYPI,
+        exclusions=exclusions,
+        excluded=tuple(excluded),
     )
+
+
+class _Listed(NamedTuple):
+    build: TorchBuild
+    experimental: bool
+    where: Node
+
+
+def _versions(section: Node) -> tuple[str, ...]:
+    """The release's own version may be listed, and needs no copy."""
+    versions = {Version(word.text(*_VERSION)) for word in section.words()}
+    if len(versions) > MAX_VERSIONS:
+        raise section.problem(
+            f"there are more versions than the limit of {MAX_VERSIONS}",
+            fix="remove some: each one copies every wheel",
+        )
+    return tuple(map(str, sorted(versions - {Version(INTERFACE_VERSION)})))
 
 
 def _template(node: Node | None, *placeholders: str) -> str | None:
@@ -71,7 +102,10 @@ def _template(node: Node | None, *placeholders: str) -> str | None:
     text = node.text(r"(https?|file)://\S+", "a URL that begins with https://")
     for name in re.findall(r"\{([^{}]*)\}", text):
         if name not in placeholders:
-            raise node.problem(f"unknown placeholder {name!r}", fix=suggestion(name, placeholders))
+            raise node.problem(
+                f"unknown placeholder {name!r}",
+                fix=suggestion(name, placeholders) if placeholders else "remove it",
+            )
     return text
 
 
@@ -90,28 +124,58 @@ def _wheels(section: Node, runners: dict[str, str]) -> tuple[WheelSpec, ...]:
 
 
 def _wheel(name: str, body: Node, runners: dict[str, str]) -> WheelSpec:
-    compiled, common = ("os", "nvcc", "archs"), ("disable", "experimental")
-    fields = body.fields("serves", optional=(*compiled, *common))
-    serves = tuple(word.text(*_SERVES) for word in fields["serves"].words())
-    experimental = "experimental" in fields and fields["experimental"].boolean()
-    if all(map(_is_rocm, serves)) and fields.keys() <= {"serves", "experimental"}:
-        return WheelSpec(name, serves=serves, experimental=experimental)
-    body.fields("serves", *compiled, optional=common)
-    if any(map(_is_rocm, serves)):
+    common, compiled = ("experimental", "tested"), ("archs", "disable")
+    fields = body.fields("serves", optional=("os", "nvcc", *compiled, *common))
+    pure = WheelSpec(
+        name,
+        serves=tuple(word.text(*_SERVES) for word in fields["serves"].words()),
+        experimental="experimental" in fields and fields["experimental"].boolean(),
+        tested=" ".join(fields["tested"].text().split()) if "tested" in fields else "",
+    )
+    if all(map(_is_rocm, pure.serves)) and fields.keys() <= {"serves", *common}:
+        return pure
+    body.fields("serves", "os", "nvcc", optional=(*compiled, *common))
+    if any(map(_is_rocm, pure.serves)):
         raise fields["serves"].problem(
             "a wheel with CUDA kernels cannot serve ROCm",
             fix="give ROCm a wheel with `serves` alone",
         )
+    nvcc = fields["nvcc"].text(*_NVCC)
     flags = fields["disable"].words() if "disable" in fields else []
-    return WheelSpec(
-        name,
+    wheel = replace(
+        pure,
         system=SYSTEMS[fields["os"].choice(runners, "system")],
-        serves=serves,
-        nvcc=fields["nvcc"].text(*_NVCC),
-        archs=tuple(sorted({sm for word in fields["archs"].words() for sm in _targets(word)})),
+        nvcc=nvcc,
+        archs=_archs(fields.get("archs"), nvcc),
         disable=frozenset(flag.choice(FEATURES, "flag") for flag in flags),
-        experimental=experimental,
     )
+    if flags:
+        _insist_on_kernels(wheel, fields["disable"])
+    return wheel
+
+
+def _archs(node: Node | None, nvcc: str) -> tuple[int, ...]:
+    """By default, those of the release's targets that this nvcc knows."""
+    release = Version(nvcc).release[:2]
+    known = {sm for sm, first in FIRST_NVCC.items() if first <= release}
+    if node is None:
+        return tuple(sm for sm in RELEASE_TARGETS if sm in known)
+    listed = {sm: word for word in node.words() for sm in _targets(word)}
+    for sm, word in listed.items():
+        may_be_newer = sm not in FIRST_NVCC and release > max(FIRST_NVCC.values())
+        if not may_be_newer and cubin_for(sm, known, present=False) is None:
+            raise word.problem(
+                f"nvcc {nvcc} cannot build this wheel: {shortfall(sm)}",
+                fix="remove that target, or choose a later nvcc",
+            )
+    return tuple(sorted(listed))
+
+
+def _insist_on_kernels(wheel: WheelSpec, flags: Node) -> None:
+    if "SM80" in wheel.disable and HOPPER not in wheel.archs:
+        raise flags.problem("SM80 keeps only sm_90, which is no target here", fix="remove SM80")
+    if wheel.disable >= {flag for flag in FEATURES if re.fullmatch(r"HDIM[0-9]+", flag)}:
+        raise flags.problem("these flags leave no head size to build", fix="remove one HDIM flag")
 
 
 def _is_rocm(selector: str) -> bool:
@@ -128,45 +192,43 @@ def _targets(word: Node) -> tuple[int, ...]:
     return targets
 
 
-def _combinations(section: Node, runners: dict[str, str]) -> Iterator[_Combination]:
+def _listed_builds(section: Node, runners: dict[str, str]) -> Iterator[_Listed]:
     for key, body in section.pairs():
-        torch, fields = key.text(*_TORCH), body.fields("cuda", "python")
+        torch, fields = key.text(*_TORCH), body.fields("cuda", "python", optional=["experimental"])
+        experimental = "experimental" in fields and fields["experimental"].boolean()
         pythons = [word.text(*_PYTHON) for word in fields["python"].words()]
         for cuda, python, os in itertools.product(fields["cuda"].words(), pythons, runners):
-            yield _Combination(torch, cuda.text(*_CUDA), python, os, cuda)
+            yield _Listed(TorchBuild(torch, cuda.text(*_CUDA), python, os), experimental, cuda)
 
 
-def _without_excluded(combinations: list[_Combination], section: Node) -> list[_Combination]:
+def _exclusions(section: Node, builds: list[TorchBuild]) -> Iterator[Exclusion]:
     known = {
-        axis: dict.fromkeys(name for each in combinations for name in each.names(axis))
-        for axis in _AXES
+        axis: dict.fromkeys(name for build in builds for name in build.names(axis)) for axis in AXES
     }
     for entry in section.items():
-        fields = entry.fields("reason", optional=_AXES)
-        fields.pop("reason").text()
+        fields = entry.fields("reason", optional=(*AXES, "deliberate"))
+        reason = fields.pop("reason").text()
+        deliberate = "deliberate" in fields and fields.pop("deliberate").boolean()
         if not fields:
-            raise entry.problem("this entry excludes everything", fix=f"add one of {_AXES}")
-        chosen = {
-            axis: {word.choice(known[axis], axis) for word in node.words()}
+            raise entry.problem("this entry excludes everything", fix=f"add one of {AXES}")
+        keys = tuple(
+            (axis, tuple(word.choice(known[axis], axis) for word in node.words()))
             for axis, node in fields.items()
-        }
-        combinations = [
-            each
-            for each in combinations
-            if any(names.isdisjoint(each.names(axis)) for axis, names in chosen.items())
-        ]
-    return combinations
+        )
+        yield Exclusion(keys, reason, deliberate)
 
 
-def _cell(each: _Combination, wheels: tuple[WheelSpec, ...]) -> Cell:
-    serving = [wheel.name for wheel in wheels if wheel.covers(each.cuda, each.os)]
-    cell = Cell(each.torch, each.cuda, each.python, each.os, " and ".join(serving))
+def _cell(entry: _Listed, wheels: tuple[WheelSpec, ...]) -> Cell:
+    build = entry.build
+    serving = [wheel.name for wheel in wheels if wheel.covers(build.cuda, build.os)]
     if not serving:
-        raise each.where.problem(
-            f"no wheel serves {cell}",
-            fix=f"add {families(each.cuda)[1]} to the `serves` of a wheel for {each.os}, "
+        raise entry.where.problem(
+            f"no wheel serves {build}",
+            fix=f"add {selectors_of(build.cuda)[1]} to the `serves` of a wheel for {build.os}, "
             "or exclude these cells with a reason",
         )
     if len(serving) > 1:
-        raise each.where.problem(f"{cell.wheel} all serve {cell}", fix="narrow their `serves`")
-    return cell
+        raise entry.where.problem(
+            f"{' and '.join(serving)} all serve {build}", fix="narrow their `serves`"
+        )
+    return Cell(**vars(build), wheel=serving[0], experimental=entry.experimental)

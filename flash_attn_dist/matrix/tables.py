@@ -1,4 +1,4 @@
-"""The matrix and a finished release, as people and programs read them."""
+"""The matrix as people and programs read them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from flash_attn_dist.formats.manifest import Manifest
 from flash_attn_dist.formats.systems import SYSTEMS
 from flash_attn_dist.matrix.model import Cell, Matrix
 
@@ -22,14 +21,20 @@ def matrix_json(matrix: Matrix) -> dict[str, Any]:
             "archs": spec.archs,
             "disable": sorted(spec.disable),
             "experimental": spec.experimental,
+            "tested": spec.tested,
         }
         for spec in matrix.wheels
     ]
-    return {"wheels": wheels, "cells": [asdict(cell) for cell in matrix.cells]}
+    return {
+        "wheels": wheels,
+        "cells": [{**asdict(cell.torch_build), "wheel": cell.wheel} for cell in matrix.cells],
+        "experimental_torch": list(dict.fromkeys(c.torch for c in matrix.cells if c.experimental)),
+        "versions": matrix.versions,
+    }
 
 
 def matrix_tables(matrix: Matrix) -> str:
-    """Markdown, which docs/installing.md holds as it is."""
+    """Markdown, which docs/platforms.md holds as it is."""
     count = f"{len(matrix.wheels)} wheels serve {len(matrix.cells)} combinations."
     return "\n\n".join([_wheel_table(matrix), _torch_table(matrix), count])
 
@@ -43,17 +48,19 @@ def _wheel_table(matrix: Matrix) -> str:
             spec.nvcc or "none",
             _listed(f"sm_{sm}" for sm in spec.archs) or "compiled at first use",
             str(served[spec.name]),
+            spec.tested.replace("|", "\\|"),
         )
         for spec in matrix.wheels
     ]
-    return _table(("Wheel", "Index", "nvcc", "GPU code", "Combinations"), rows)
+    return _table(("Wheel", "Index", "nvcc", "GPU code", "Combinations", "What has been run"), rows)
 
 
 def _torch_table(matrix: Matrix) -> str:
     def row(torch: str) -> tuple[str, ...]:
         cells = [cell for cell in matrix.cells if cell.torch == torch]
         builds = (_builds(cells, system) for system in matrix.runners)
-        return (torch, _listed(cell.python for cell in cells), *builds)
+        label = f"{torch} (experimental)" if cells[0].experimental else torch
+        return (label, _listed(cell.python for cell in cells), *builds)
 
     header = ("torch", "Python", *(SYSTEMS[system].title for system in matrix.runners))
     return _table(header, [row(torch) for torch in dict.fromkeys(c.torch for c in matrix.cells)])
@@ -77,10 +84,3 @@ def _listed(names: Iterable[str]) -> str:
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-
-
-def release_summary(manifest: Manifest) -> str:
-    lines = [f"{file.size / 1e6:6.1f} MB  {file.file}" for file in manifest.files]
-    if manifest.unserved:
-        lines.append(f"Unserved cells, which the manifest lists: {len(manifest.unserved)}")
-    return "\n".join(lines)

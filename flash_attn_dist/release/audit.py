@@ -7,14 +7,15 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from flash_attn_dist.errors import Problem
+from flash_attn_dist.formats.manifest import Wheel
 from flash_attn_dist.formats.wheel import library_in, read_wheel
-from flash_attn_dist.matrix.model import WheelSpec
+from flash_attn_dist.matrix.model import LOCAL, WheelSpec
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.release.audit_library import Interface, library_faults
 from flash_attn_dist.release.audit_package import Package, label_faults, package_faults
 from flash_attn_dist.release.binary import inspect
 
-MAX_WHEEL_BYTES = 40_000_000
+MAX_WHEEL_BYTES = 35_000_000
 
 
 def audit(wheel: Path, spec: WheelSpec, root: Path) -> list[str]:
@@ -28,6 +29,19 @@ def audit(wheel: Path, spec: WheelSpec, root: Path) -> list[str]:
 def insist(wheel: Path, faults: Iterable[str]) -> None:
     if found := list(faults):
         raise Problem(f"{wheel.name} fails the audit", *found, fix="mend the build or the matrix")
+
+
+def insist_on_shared_gpu_code(wheels: Iterable[Wheel]) -> None:
+    """What has run on one system says something of another only if the bytes are the same."""
+    first: dict[BuildRecord, Wheel] = {}
+    for wheel in wheels:
+        if wheel.record and wheel.name != LOCAL:
+            other = first.setdefault(wheel.record, wheel)
+            if other.gpu_code != wheel.gpu_code:
+                raise Problem(
+                    f"{wheel.name} and {other.name} hold different GPU code from the same sources",
+                    fix="build both again, in one run",
+                )
 
 
 def _faults(wheel: Path, spec: WheelSpec, root: Path) -> Iterator[str]:

@@ -19,7 +19,11 @@ from flash_attn_dist.release.binary import Binary, Linkage
 from flash_attn_dist.release.environment import wheel_settings
 from flash_attn_dist.settings import Settings
 
-_UNWANTED = re.compile(r"cuda|torch|c10|python|stdc\+\+|msvcp", re.IGNORECASE)
+# What every machine of a system has. The library opens the driver itself, at first use.
+_SYSTEM_LIBRARY = re.compile(
+    r"(lib(c|m|dl|rt|pthread|gcc_s)|ld-linux[\w-]*)\.so\.\d|(kernel32|api-ms-win-crt-[\w-]+)\.dll",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,9 @@ def _gpu_faults(record: BuildRecord, binary: Binary) -> Iterator[str]:
     portable = {count for target, count in binary.cubins.items() if target.isdigit()}
     if len(portable) > 1:
         yield f"some targets lack kernels that others have: {dict(binary.cubins)}"
-    if record.ptx not in binary.ptx:
+    if not binary.names_its_host:
+        yield f"its fatbins are not marked for {binary.linkage.platform}"
+    if record.ptx and record.ptx not in binary.ptx:
         yield f"it lacks the compute_{record.ptx} PTX that later GPUs need"
 
 
@@ -80,7 +86,7 @@ def _linkage_faults(system: System, interface: Interface, linkage: Linkage) -> I
         yield f"it exports {len(extra)} symbols beyond the C interface: {_listed(extra):.200}"
     if linkage.search_paths:
         yield f"it has the RPATH {_listed(linkage.search_paths)}"
-    if unwanted := set(filter(_UNWANTED.search, linkage.needs)):
+    if unwanted := {name for name in linkage.needs if not _SYSTEM_LIBRARY.fullmatch(name)}:
         yield f"it needs the shared {_listed(unwanted)}"
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import base64
 import csv
 import email
-import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from email.message import Message
@@ -17,6 +15,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 from flash_attn_dist import VERSION
 from flash_attn_dist.fingerprint import python_modules
 from flash_attn_dist.formats import stamp
+from flash_attn_dist.formats.wheel import record_hash
 
 Files = Mapping[str, bytes]
 
@@ -69,7 +68,7 @@ def package_faults(wheel_file: str, files: Files, package: Package) -> Iterator[
 
 
 def adapter_faults(wheel_file: str, files: Files) -> Iterator[str]:
-    """Unpinned, flash-attn-3 would bring in the other flash-attn, from PyPI."""
+    """Unpinned, an adapter would bring in the other flash-attn, from PyPI."""
     needs = map(Requirement, _headers(wheel_file, files, "METADATA").get_all("Requires-Dist", []))
     if f"flash-attn=={VERSION}" not in map(str, needs):
         yield f"it does not require flash-attn=={VERSION}"
@@ -81,11 +80,6 @@ def _info_file(wheel_file: str, name: str) -> str:
 
 def _headers(wheel_file: str, files: Files, name: str) -> Message:
     return email.message_from_bytes(files.get(_info_file(wheel_file, name), b""))
-
-
-def record_hash(content: bytes) -> str:
-    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest())
-    return "sha256=" + digest.decode().rstrip("=")
 
 
 def _unix(files: Files) -> dict[str, bytes]:

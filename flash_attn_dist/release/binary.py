@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.metadata
+import io
 import json
 import re
+import struct
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +17,12 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
+from flash_attn_dist.build.gpu_code import GpuCode
+from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.release.tools import module, run
 
 _PROCESSORS = {"EM_X86_64": "x86_64", "EM_AARCH64": "aarch64", 0x8664: "x86_64", 0xAA64: "aarch64"}
+_FATBIN_MAGIC = b"\x50\xed\x55\xba"
 
 
 @dataclass(frozen=True)
@@ -34,16 +40,41 @@ class Binary:
     cubins: Counter[str]  # how many compiled sources have code for each target, such as "90a"
     ptx: frozenset[int]
     policy: str | None  # the widest platform tag that auditwheel allows
+    names_its_host: bool = True  # each fatbin entry names the system that the library is for
 
 
 def inspect(wheel: Path, library: Path) -> Binary:
-    """`library` is the one in `wheel`, unpacked."""
+    """`library` is the one in `wheel`, unpacked. cuobjdump reads no DLL, so it gets the fatbins."""
+    linkage, code = read_linkage(library), _gpu_code_in(library.read_bytes())
+    fatbins = library.with_suffix(".fatbin")
+    fatbins.write_bytes(code.fatbins)
     return Binary(
-        linkage=read_linkage(library),
-        cubins=Counter(_gpu_code(library, "--list-elf")),
-        ptx=frozenset(int(target.rstrip("af")) for target in _gpu_code(library, "--list-ptx")),
+        linkage=linkage,
+        cubins=Counter(_targets(fatbins, "--list-elf")),
+        ptx=frozenset(int(target.rstrip("af")) for target in _targets(fatbins, "--list-ptx")),
         policy=_policy(wheel) if "manylinux" in wheel.name else None,
+        names_its_host=code.fatbins == code.fatbins_for(linkage.platform),
     )
+
+
+def gpu_code_digest(library: bytes) -> str:
+    """The SHA-256 of its fatbins, as a Linux library holds them."""
+    return hashlib.sha256(_gpu_code_in(library).fatbins_for("linux")).hexdigest()
+
+
+def _gpu_code_in(library: bytes) -> GpuCode:
+    if library.startswith(b"\x7fELF"):
+        section = ELFFile(io.BytesIO(library)).get_section_by_name(".nv_fatbin")
+        data = section.data() if section else b""
+    else:
+        sections = pefile.PE(data=library, fast_load=True).sections
+        data = b"".join(section.get_data() for section in sections if section.Name == b".nv_fatb")
+    end = 0
+    while data.startswith(_FATBIN_MAGIC, end):  # padding may follow
+        end += sum(struct.unpack_from("<6xHQ", data, end)) or len(data)
+    if not 0 < end <= len(data):
+        raise ValueError("its library holds no whole fatbin")
+    return GpuCode(BuildRecord.from_binary(library), data[:end], ())
 
 
 def read_linkage(library: Path) -> Linkage:
@@ -75,24 +106,20 @@ def _pe_linkage(library: Path) -> Linkage:
     exported = (
         image.DIRECTORY_ENTRY_EXPORT.symbols if hasattr(image, "DIRECTORY_ENTRY_EXPORT") else []
     )
-    # NVIDIA's static runtime exports this marker from every DLL that links it.
-    names = {symbol.name.decode() for symbol in exported if symbol.name} - {
-        "NvOptimusEnablementCuda"
-    }
     return Linkage(
         platform="win32",
         arch=_PROCESSORS.get(image.FILE_HEADER.Machine, hex(image.FILE_HEADER.Machine)),
-        exports=frozenset(names),
+        exports=frozenset(symbol.name.decode() for symbol in exported if symbol.name),
         needs=frozenset(
             entry.dll.decode() for entry in getattr(image, "DIRECTORY_ENTRY_IMPORT", [])
         ),
     )
 
 
-def _gpu_code(library: Path, listing: str) -> list[str]:
+def _targets(fatbins: Path, listing: str) -> list[str]:
     files = importlib.metadata.files("nvidia-cuda-cuobjdump") or []
     cuobjdump = next(Path(file.locate()) for file in files if file.stem == "cuobjdump")
-    output = run(f"list the GPU code in {library.name}", [cuobjdump, listing, library])
+    output = run("list the GPU code", [cuobjdump, listing, fatbins])
     return re.findall(r"\.sm_([0-9]+[af]?)\.(?:cubin|ptx)$", output, re.MULTILINE)
 
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from flash_attn_dist.build.gpu_code import GpuCode
 from flash_attn_dist.device_code import sm_of
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.fingerprint import source_fingerprint
 from flash_attn_dist.formats.manifest import File, Wheel
-from flash_attn_dist.formats.systems import system_of
+from flash_attn_dist.formats.systems import System, system_of
 from flash_attn_dist.formats.wheel import library_in, read_wheel
 from flash_attn_dist.machine import Machine, probe
 from flash_attn_dist.matrix.model import LOCAL, Matrix, WheelSpec
@@ -24,14 +27,20 @@ from flash_attn_dist.release.audit_package import (
     label_faults,
     package_faults,
 )
-from flash_attn_dist.release.compilers import Toolchain
+from flash_attn_dist.release.binary import gpu_code_digest
+from flash_attn_dist.release.compilers import Compilers, gpu_compilers, host_compilers, own_system
 from flash_attn_dist.release.sdist import Source, snapshot
 from flash_attn_dist.release.selection import release_url
 from flash_attn_dist.release.tools import module, run
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.terminal import say
 
-_ADAPTER = "flash_attn_3_dist"
+GPU_CODE = "gpu-code"  # a folder beside the wheels
+
+
+def adapter_folders(root: Path) -> list[Path]:
+    """The projects of flash-attn-3 and flash-attn-4."""
+    return sorted(root.glob("flash_attn_[0-9]_dist"))
 
 
 @dataclass(frozen=True)
@@ -43,27 +52,54 @@ class WheelBuilder:
     def is_from_these_sources(self, wheel: Path) -> bool:
         return not audit(wheel, _claim_of(wheel), self.source.root)
 
+    def gpu_code(self, spec: WheelSpec) -> Path:
+        """The folder of this wheel's GPU code. It is compiled once, whatever the system."""
+        assert spec.nvcc
+        folder = (self.folder / GPU_CODE / spec.gpu_code).absolute()
+        with suppress(Problem):
+            GpuCode.load(folder, source_fingerprint(self.source.root))
+            return folder
+        compilers = gpu_compilers(spec.nvcc, self._here, Settings().cache_dir)
+        compilers.install()
+        say(f"compiling the GPU code with nvcc {spec.nvcc}")
+        settings = environment.wheel_settings(replace(spec, system=self._here))
+        env = environment.neutral(os.environ) | settings | compilers.settings
+        with self.source.copy() as tree:
+            command = module("flash_attn_dist", "build", "--gpu-code", folder)
+            run("compile the GPU code", command, cwd=tree, env=env)
+        return folder
+
     def build(self, spec: WheelSpec, cibuildwheel: bool = False) -> Wheel:
         """Keeps what an earlier run left in the folder, if that still passes the audit."""
         kept = self.folder / spec.file
         if kept.is_file() and not audit(kept, spec, self.source.root):
             say(f"keeping {spec.file}")
             return _describe(spec, kept)
-        settings = environment.wheel_settings(spec)
-        if spec.system and spec.nvcc:
-            cross = not spec.system.hosts(self.machine)
-            toolchain = Toolchain(spec.system, spec.nvcc, cross, Settings().cache_dir)
-            toolchain.install()
-            settings |= toolchain.settings
-            settings |= environment.container_settings(settings, toolchain.prefix)
-        # cibuildwheel refuses to make a pure wheel.
-        frontend = "cibuildwheel" if cibuildwheel and spec.system else "build"
+        settings, frontend = environment.wheel_settings(spec), "build"
+        if spec.system:
+            code, compilers = self.gpu_code(spec), self._host_compilers(spec.system)
+            settings |= {"FLASH_ATTN_GPU_CODE_DIR": str(code), **compilers.settings}
+            # cibuildwheel makes no pure wheel, and none for another system.
+            if cibuildwheel and spec.system == self._here:
+                settings |= environment.container_settings(settings, [compilers.prefix, code])
+                frontend = "cibuildwheel"
         with self._built(spec.name, environment.neutral(os.environ) | settings, frontend) as wheel:
             return self._admit(wheel, spec)
 
+    @property
+    def _here(self) -> System:
+        system = own_system(self.machine)
+        assert system  # can_build has said so
+        return system
+
+    def _host_compilers(self, target: System) -> Compilers:
+        compilers = host_compilers(target, self._here, Settings().cache_dir)
+        compilers.install()
+        return compilers
+
     def build_local(self) -> Wheel:
         """The wheel that `pip install .` would compile here, with the same settings."""
-        with self._built(LOCAL, {**os.environ, **environment.ALWAYS}) as wheel:
+        with self._built(LOCAL, environment.local_settings(os.environ)) as wheel:
             return self._admit(wheel, _claim_of(wheel))
 
     def adopt(self, wheel: Path, spec: WheelSpec) -> Wheel:
@@ -71,13 +107,16 @@ class WheelBuilder:
         insist(wheel, package_faults(wheel.name, read_wheel(wheel), Package.of(self.source.root)))
         return _describe(spec, Path(shutil.copy(wheel, self.folder)))
 
-    def build_adapter(self) -> File:
-        """The wheel of flash-attn-3."""
-        env = {**os.environ, **environment.ALWAYS}
-        with self._built("flash-attn-3", env, project=_ADAPTER) as wheel:
-            files = read_wheel(wheel)
-            insist(wheel, [*label_faults(wheel.name, files), *adapter_faults(wheel.name, files)])
-            return File.of(Path(shutil.copy(wheel, self.folder)))
+    def build_adapters(self) -> list[File]:
+        adapters, env = [], {**os.environ, **environment.ALWAYS}
+        for folder in adapter_folders(self.source.root):
+            with self._built(folder.name.removesuffix("_dist"), env, project=folder.name) as wheel:
+                files = read_wheel(wheel)
+                insist(
+                    wheel, [*label_faults(wheel.name, files), *adapter_faults(wheel.name, files)]
+                )
+                adapters.append(File.of(Path(shutil.copy(wheel, self.folder))))
+        return adapters
 
     @contextmanager
     def _built(
@@ -108,7 +147,16 @@ def open_builder(matrix: Matrix, folder: Path) -> Iterator[WheelBuilder]:
 
 def _describe(spec: WheelSpec, path: Path) -> Wheel:
     """The manifest's entry for a wheel."""
-    return Wheel(spec.name, spec.index, File.of(path), _record_in(path))
+    library = library_in(read_wheel(path))
+    return Wheel(
+        spec.name,
+        spec.index,
+        File.of(path),
+        _record_in(path),
+        spec.experimental,
+        tested=(spec.tested,) if spec.tested else (),
+        gpu_code=gpu_code_digest(library) if library else None,
+    )
 
 
 def _claim_of(wheel: Path) -> WheelSpec:

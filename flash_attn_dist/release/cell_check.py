@@ -4,9 +4,15 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from flash_attn_dist.matrix.model import Cell
+from flash_attn_dist.errors import Problem
+from flash_attn_dist.formats.manifest import Wheel
+from flash_attn_dist.matrix.comparison import listed
+from flash_attn_dist.matrix.model import Cell, Matrix
+from flash_attn_dist.matrix.upstream import torch_builds
 from flash_attn_dist.release.environment import neutral
 from flash_attn_dist.release.tools import module, run
 from flash_attn_dist.terminal import say
@@ -14,27 +20,60 @@ from flash_attn_dist.terminal import say
 _CHILD = Path(__file__).with_name("cell_child.py")
 
 
-def check_commands(
-    cell: Cell, wheel: Path, torch_index: str | None, venv: Path, gpu: bool
-) -> list[list[str | Path]]:
-    python = venv / ("Scripts/python.exe" if cell.os.startswith("windows") else "bin/python")
-    install = module("uv", "pip", "install", "--quiet", "--python", python)
-    index = ["--index-url", torch_index.replace("{build}", cell.build)] if torch_index else []
+def insist_published(matrix: Matrix, cells: Sequence[Cell]) -> None:
+    """Finds a cell that has no torch before any build, and not by a failed check after it."""
+    if not cells or "{build}" not in (matrix.torch_index or ""):
+        return
+    published = torch_builds(matrix)
+    missing = [cell for cell in cells if cell.torch_build not in published]
+    required = [c for c in missing if not (c.experimental or matrix.wheel(c.wheel).experimental)]
+    for line in listed(cell for cell in missing if cell not in required):
+        say(f"this experimental check will fail, as PyTorch does not publish {line}")
+    if required:
+        raise Problem(
+            "the matrix has cells that PyTorch does not publish",
+            *listed(required),
+            fix="run `flash-attn matrix --against-index`, which proposes the edit",
+        )
+
+
+def install_commands(cell: Cell, wheel: Path, matrix: Matrix, venv: Path) -> list[list[str | Path]]:
+    install = module("uv", "pip", "install", "--quiet", "--python", venv)
     # Without "+gil", uv may take a free-threaded interpreter that it has at hand.
     interpreter = cell.python if cell.python.endswith("t") else f"{cell.python}+gil"
+    create = module("uv", "venv", "--quiet", "--no-project", "--python", interpreter, venv)
+    torch = f"torch=={cell.torch}.*"
+    if not matrix.torch_index:
+        return [create, [*install, torch, wheel]]
+    # PyTorch's index has stale copies of many packages. So it gives torch, and after that only
+    # what PyPI lacks, such as ROCm's Triton. The default index is the one that uv asks last.
+    pytorch = ["--default-index", matrix.torch_index.replace("{build}", cell.build)]
+    pypi_first = ["--index", matrix.pypi_index, "--index-strategy", "unsafe-first-match"]
     return [
-        module("uv", "venv", "--quiet", "--no-project", "--python", interpreter, venv),
-        [*install, *index, f"torch=={cell.torch}.*"],
-        [*install, wheel],
-        [python, "-I", _CHILD, cell.torch, cell.cuda, "cuda" if gpu else "cpu"],
+        create,
+        [*install, *pytorch, "--no-deps", torch],
+        [*install, *pytorch, *pypi_first, torch, wheel],
     ]
 
 
-def check_cell(cell: Cell, wheel: Path, torch_index: str | None, gpu: bool = False) -> None:
+def check_cell(cell: Cell, wheel: Path, matrix: Matrix, gpu: bool = False) -> None:
     with tempfile.TemporaryDirectory(prefix="fa") as scratch:
-        commands = check_commands(cell, wheel.absolute(), torch_index, Path(scratch, "venv"), gpu)
+        venv = Path(scratch, "venv")
+        python = venv / ("Scripts/python.exe" if cell.os.startswith("windows") else "bin/python")
+        commands = install_commands(cell, wheel.absolute(), matrix, venv)
+        commands.append([python, "-I", _CHILD, cell.torch, cell.cuda, "cuda" if gpu else "cpu"])
         for command in commands:
             report = run(f"check {cell}", command, cwd=Path(scratch), env=neutral(os.environ))
     say(f"{cell}: {report.strip()}")
     if os.environ.get("GITHUB_ACTIONS"):  # a hosted runner's disk holds few torch builds
         run("free the disk", module("uv", "cache", "clean", "--quiet", "torch"))
+
+
+def with_results(wheel: Wheel, cells: int, on_gpu: bool = False) -> Wheel:
+    """Adds what this release's own checks have shown to what the matrix says."""
+    if cells:
+        where = "the newest on a GPU" if on_gpu else "with no GPU"
+        result = f"This file passed its checks beside {cells} torch build(s), {where}."
+    else:
+        result = "This file was audited, but not run."
+    return replace(wheel, tested=(*wheel.tested, result))

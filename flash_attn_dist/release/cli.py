@@ -1,28 +1,24 @@
-"""`flash-attn matrix`, `release` and `pipeline`. Each imports its tools only when it runs."""
+"""`flash-attn release`, `bump` and `pipeline`. Each imports its tools only when it runs."""
 
 from __future__ import annotations
 
-import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flash_attn_dist.errors import Problem
-from flash_attn_dist.release.tools import WHEEL_TOOLS, require
+from flash_attn_dist.errors import reported_os_errors
+from flash_attn_dist.matrix.cli import DEFAULT_FILE
+from flash_attn_dist.release.tools import WHEEL_TOOLS
+from flash_attn_dist.requires import require
 
 if TYPE_CHECKING:
+    from flash_attn_dist.formats.manifest import Manifest
     from flash_attn_dist.matrix.model import Matrix
-
-_MATRIX = Path("build_matrix.yaml")
 
 
 def add_commands(subparsers: Any) -> None:
-    matrix = _add(subparsers, "matrix", _matrix, "check the build matrix and expand it into cells")
-    matrix.add_argument("matrix", metavar="FILE", nargs="?", type=Path, default=_MATRIX)
-    matrix.add_argument("--json", action="store_true", help="print every wheel and cell as JSON")
-
     release = _add(subparsers, "release", _release, "build, audit and index a release")
     _add_folder(release, "--out", "the release's folder")
     release.add_argument(
@@ -36,6 +32,11 @@ def add_commands(subparsers: Any) -> None:
     release.add_argument("--check", action="store_true", help="try each wheel in its cells here")
     _add_matrix(release)
 
+    summary = "raise the release's number in every file that holds it"
+    bump = subparsers.add_parser("bump", help=summary, description=summary)
+    bump.add_argument("number", metavar="RELEASE", help="such as 1.2.3")
+    bump.set_defaults(run=_bump)
+
     summary = "run one step of the hosted release"
     pipeline = subparsers.add_parser("pipeline", help=summary, description=summary)
     _add_steps(pipeline.add_subparsers(dest="step", required=True, metavar="STEP"))
@@ -45,6 +46,12 @@ def _add_steps(subparsers: Any) -> None:
     plan = _add(subparsers, "plan", _step, "print the jobs, as lines for $GITHUB_OUTPUT")
     plan.add_argument("--tag", help="the git tag, which must name this release")
     plan.add_argument("--site", metavar="DIR", type=Path, help="holds the published releases")
+    plan.add_argument(
+        "--against-index", action="store_true", help="stop if PyTorch does not publish a cell"
+    )
+
+    code = _add(subparsers, "compile", _step, "compile the GPU code that some wheels share")
+    code.add_argument("code", metavar="CODE", help="its name, from `pipeline plan`")
 
     build = _add(subparsers, "build", _step, "build and audit one wheel")
     build.add_argument("wheel", metavar="WHEEL")
@@ -57,9 +64,9 @@ def _add_steps(subparsers: Any) -> None:
     gather = _add(subparsers, "gather", _step, "make the release from the wheels that passed")
     _add_folder(gather, "--out", "the release's folder")
 
-    for step in (build, check, gather):
-        _add_folder(step, "--wheels", "holds the wheels and the receipts of their checks")
-    for step in (plan, build, check, gather):
+    for step in (code, build, check, gather):
+        _add_folder(step, "--wheels", "holds the GPU code, the wheels and their checks' receipts")
+    for step in (plan, code, build, check, gather):
         _add_matrix(step)
 
 
@@ -77,7 +84,7 @@ def _add_folder(parser: ArgumentParser, option: str, meaning: str) -> None:
 
 def _add_matrix(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--matrix", metavar="FILE", type=Path, default=_MATRIX, help=f"default: {_MATRIX}"
+        "--matrix", metavar="FILE", type=Path, default=DEFAULT_FILE, help=f"default: {DEFAULT_FILE}"
     )
 
 
@@ -85,42 +92,55 @@ def _run(args: Namespace) -> int:
     require("pyyaml", "packaging")
     from flash_attn_dist.matrix.file import read_matrix
 
-    try:
+    with reported_os_errors():
         output = args.action(args, read_matrix(args.matrix))
-    except OSError as error:
-        raise Problem(str(error), fix="check that path, its permissions and the disk") from None
     print(output)
     return 0
 
 
-def _matrix(args: Namespace, matrix: Matrix) -> str:
-    from flash_attn_dist.matrix.tables import matrix_json, matrix_tables
+def _bump(args: Namespace) -> int:
+    require("packaging")
+    from flash_attn_dist.release.bump import bump
 
-    return json.dumps(matrix_json(matrix), indent=1) if args.json else matrix_tables(matrix)
+    with reported_os_errors():
+        changed = bump(Path(), args.number)
+    print(*changed, sep="\n")
+    return 0
+
+
+def _summary(manifest: Manifest) -> str:
+    files = (*(wheel.content for wheel in manifest.wheels), *manifest.others)
+    lines = [f"{file.size / 1e6:6.1f} MB  {file.file}" for file in files]
+    if manifest.copies:
+        size = sum(copy.content.size for copy in manifest.copies)
+        lines.append(f"{size / 1e6:6.1f} MB  {len(manifest.copies)} copies with other versions")
+    if manifest.unserved:
+        lines.append(f"Unserved cells, which the manifest lists: {len(manifest.unserved)}")
+    return "\n".join(lines)
 
 
 def _release(args: Namespace, matrix: Matrix) -> str:
     require(*WHEEL_TOOLS, *(["uv"] if args.check else []))
-    from flash_attn_dist.matrix.tables import release_summary
     from flash_attn_dist.release.local import release
 
     matrix = replace(matrix, url=args.url or matrix.url)
-    return release_summary(release(matrix, args.out, args.only, args.check))
+    return _summary(release(matrix, args.out, args.only, args.check))
 
 
 def _step(args: Namespace, matrix: Matrix) -> str:
     require(*WHEEL_TOOLS, "uv", "cibuildwheel")
-    from flash_attn_dist.matrix.tables import release_summary
     from flash_attn_dist.release import pipeline
 
     match args.step:
         case "plan":
-            outputs = pipeline.plan(matrix, args.tag, args.site)
+            outputs = pipeline.plan(matrix, args.tag, args.site, args.against_index)
             return "\n".join(f"{name}={value}" for name, value in outputs.items())
+        case "compile":
+            return str(pipeline.compile_gpu_code(matrix, args.code, args.wheels))
         case "build":
             return pipeline.build(matrix, args.wheel, args.wheels, args.cibuildwheel).content.file
         case "check":
             pipeline.check(matrix, args.group, args.wheels, args.gpu)
             return f"{args.group} passed"
         case _:
-            return release_summary(pipeline.gather(matrix, args.wheels, args.out))
+            return _summary(pipeline.gather(matrix, args.wheels, args.out))

@@ -1,60 +1,50 @@
-"""The pinned compilers of a release wheel, which come from conda-forge: no root, no Docker."""
+"""A release's pinned compilers, which come from conda-forge: no root, no Docker.
+
+One set makes the GPU code. Another, for each system, builds the library around that code.
+"""
 
 from __future__ import annotations
 
-import fnmatch
+import os
 import shutil
-import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from packaging.version import Version
+
+from flash_attn_dist.build.requirements import CUTLASS
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.formats.systems import GLIBC, System
+from flash_attn_dist.formats.systems import GLIBC, SYSTEMS, System
 from flash_attn_dist.machine import Machine
 from flash_attn_dist.release.tools import module, run
 from flash_attn_dist.terminal import say
 
 GCC = "14.3.0"
+# nvcc preprocesses with gcc. From each of these releases on, it accepts this one.
+_GCC_FOR_NVCC = {(12, 8): GCC, (12, 4): "13.4.0", (12, 0): "12.4.0"}
+
+
+def own_system(machine: Machine) -> System | None:
+    return next((system for system in SYSTEMS.values() if system.hosts(machine)), None)
 
 
 def can_build(system: System | None, machine: Machine) -> bool:
-    """Linux builds for either processor; Windows needs MSVC, and so needs Windows."""
+    """Linux builds for every system, and Windows for itself, with MSVC."""
     if system is None or system.hosts(machine):
         return True
-    return system.platform == machine.system == "linux"
+    return machine.system == "linux" and own_system(machine) is not None
 
 
 @dataclass(frozen=True)
-class Toolchain:
-    system: System
-    nvcc: str
-    cross: bool
-    cache: Path
-
-    @property
-    def prefix(self) -> Path:
-        compiler = f"gcc{GCC}" if self.system.platform == "linux" else "msvc"
-        return self.cache / "toolchains" / f"{self.system.name}-nvcc{self.nvcc}-{compiler}"
-
-    @property
-    def packages(self) -> list[str]:
-        nvcc, conda = f"cuda-nvcc-impl={self.nvcc}", self.system.conda
-        if self.system.platform == "win32":
-            return [nvcc]
-        return [nvcc, f"gxx_impl_{conda}={GCC}", f"sysroot_{conda}={GLIBC}"]
-
-    @property
-    def settings(self) -> dict[str, str]:
-        """What points the source build at these compilers."""
-        if self.system.platform == "win32":
-            return {"CUDA_HOME": str(self.prefix / "Library")}
-        cxx = self.prefix / "bin" / f"{self.system.arch}-conda-linux-gnu-g++"
-        runtime = {"FLASH_ATTN_CUDART_DIR": str(self.prefix / "cudart")} if self.cross else {}
-        return {"CUDA_HOME": str(self.prefix), "CXX": str(cxx), **runtime}
+class Compilers:
+    prefix: Path
+    packages: tuple[str, ...] = ()
+    from_pypi: tuple[str, ...] = ()
+    settings: dict[str, str] = field(default_factory=dict)  # point a build at them
 
     def install(self) -> None:
         complete = self.prefix / ".complete"
-        if complete.exists():
+        if not self.packages or complete.exists():
             return
         if not (micromamba := shutil.which("micromamba")):
             raise Problem(
@@ -65,18 +55,39 @@ class Toolchain:
         shutil.rmtree(self.prefix, ignore_errors=True)  # what an interrupted install left
         create = ["create", "--yes", "--quiet", "--override-channels", "--channel", "conda-forge"]
         run("install the compilers", [micromamba, *create, "--prefix", self.prefix, *self.packages])
-        if self.cross:
-            self._add_target_runtime()
+        for requirement in self.from_pypi:
+            options = ("--quiet", "--no-deps", "--no-compile", "--target", self.prefix / "pypi")
+            run(f"install {requirement}", module("pip", "install", *options, requirement))
         complete.touch()
 
-    def _add_target_runtime(self) -> None:
-        """nvcc's packages hold the runtime for the processor that nvcc runs on."""
-        major, minor = self.nvcc.split(".")[:2]
-        project = "nvidia-cuda-runtime-cu12" if major == "12" else "nvidia-cuda-runtime"
-        folder = self.prefix / "cudart"
-        target = ("--no-deps", "--platform", f"manylinux2014_{self.system.arch}")
-        download = module("pip", "download", *target, "-d", folder, f"{project}=={major}.{minor}.*")
-        run(f"download the CUDA runtime for {self.system.arch}", download)
-        with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-            for name in fnmatch.filter(wheel.namelist(), "*.a"):
-                (folder / Path(name).name).write_bytes(wheel.read(name))
+
+def _gcc(system: System, version: str) -> tuple[tuple[str, ...], str]:
+    """The packages of a gcc that builds for this system, and its path in them."""
+    package = f"gxx_impl_{system.conda}={version}"
+    if system.platform == "win32":
+        return (package,), f"bin/{system.arch}-w64-mingw32-g++"
+    return (package, f"sysroot_{system.conda}={GLIBC}"), f"bin/{system.arch}-conda-linux-gnu-g++"
+
+
+def gpu_compilers(nvcc: str, here: System, cache: Path) -> Compilers:
+    prefix = cache / "toolchains" / f"nvcc{nvcc}-cutlass{CUTLASS.partition('==')[2]}-{here.name}"
+    home = prefix / "Library" if here.platform == "win32" else prefix
+    packages: tuple[str, ...] = (f"cuda-nvcc-impl={nvcc}", "ninja")
+    settings = {
+        "CUDA_HOME": str(home),
+        "FLASH_ATTN_CUTLASS_DIR": str(prefix / "pypi"),
+        "PATH": os.pathsep.join([os.environ.get("PATH", ""), str(home / "bin")]),
+    }
+    if here.platform == "linux":
+        version = next(g for first, g in _GCC_FOR_NVCC.items() if Version(nvcc).release >= first)
+        gcc, path = _gcc(here, version)
+        packages, settings["CXX"] = (*packages, *gcc), str(prefix / path)
+    return Compilers(prefix, packages, (CUTLASS,), settings)
+
+
+def host_compilers(target: System, here: System, cache: Path) -> Compilers:
+    prefix = cache / "toolchains" / f"gcc{GCC}-{here.name}-for-{target.name}"
+    if here.platform == "win32":  # MSVC is the user's to provide
+        return Compilers(prefix)
+    packages, path = _gcc(target, GCC)
+    return Compilers(prefix, packages, settings={"CXX": str(prefix / path)})

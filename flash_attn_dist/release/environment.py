@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from flash_attn_dist.matrix.model import WheelSpec
@@ -40,10 +40,15 @@ def neutral(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environ.items() if name not in _SHAPING}
 
 
-def container_settings(settings: Mapping[str, str], toolchain: Path) -> dict[str, str]:
-    """What carries the settings and the compilers into cibuildwheel's Linux container."""
-    mount = shlex.quote(f"--volume={toolchain}:{toolchain}:ro")
+def container_settings(settings: Mapping[str, str], folders: Sequence[Path]) -> dict[str, str]:
+    """What carries the settings and these folders into cibuildwheel's Linux container."""
+    mounts = shlex.join(f"--volume={folder}:{folder}:ro" for folder in folders)
     return {
         "CIBW_ENVIRONMENT_PASS_LINUX": " ".join(settings),
-        "CIBW_CONTAINER_ENGINE": f"docker; create_args: {mount}",
+        "CIBW_CONTAINER_ENGINE": f"docker; create_args: {mounts}",
     }
+
+
+def local_settings(environ: Mapping[str, str]) -> dict[str, str]:
+    """The user's settings, but a release is always made with the pinned CUTLASS."""
+    return {**environ, **ALWAYS, **dict.fromkeys(DECLARED["cutlass_dir"].names, "")}

@@ -10,11 +10,10 @@ from flash_attn_dist.errors import Problem
 from flash_attn_dist.formats.manifest import Manifest, Wheel
 from flash_attn_dist.formats.systems import SYSTEMS
 from flash_attn_dist.machine import probe
-from flash_attn_dist.matrix.model import LOCAL, Matrix, WheelSpec
-from flash_attn_dist.release.assembly import assemble
+from flash_attn_dist.matrix.model import LOCAL, Cell, Matrix
 from flash_attn_dist.release.builder import WheelBuilder, open_builder
-from flash_attn_dist.release.cell_check import check_cell
-from flash_attn_dist.release.folder import ReleaseFolder
+from flash_attn_dist.release.cell_check import check_cell, insist_published, with_results
+from flash_attn_dist.release.folder import ReleaseFolder, assemble
 from flash_attn_dist.release.selection import slimmed, wheels_to_build
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.terminal import say
@@ -26,21 +25,34 @@ def release(matrix: Matrix, folder: Path, only: Sequence[str], check: bool) -> M
     specs = [slimmed(spec, machine, Settings()) for spec in chosen]
     if specs != chosen:
         say("FLASH_ATTN_CUDA_ARCHS or DISABLE flags are set, so the wheels differ from the matrix")
+    names = {spec.name for spec in specs if check}
+    cells = [c for c in matrix.cells if c.wheel in names and SYSTEMS[c.os].hosts(machine)]
+    insist_published(matrix, cells)
     out = ReleaseFolder(folder)
     out.prepare()
     with open_builder(matrix, out.staging) as builder:
         current = _carried_over(out, builder)
         wheels = current if only else {}  # runs with --only add up
+        failed: list[Cell] = []
         for spec in specs:
             wheels.pop(spec.file, None)
-            if wheel := _make(spec, matrix, builder, check):
-                wheels[spec.file] = wheel
+            own = [cell for cell in cells if cell.wheel == spec.name]
+            try:
+                wheel = builder.build(spec)
+                failures = _check(own, builder.folder / spec.file, matrix)
+            except Problem as failure:
+                if not spec.experimental:
+                    raise
+                say(f"leaving out the experimental {spec.name}: {failure}")
+            else:
+                wheels[spec.file] = with_results(wheel, len(own) - len(failures))
+                failed += failures
         if LOCAL in only:
             wheel = builder.build_local()
             wheels[wheel.content.file] = wheel
         if not wheels:
             raise Problem("nothing is released: every wheel failed", fix="see the reasons above")
-        return assemble(matrix, list(wheels.values()), builder, out)
+        return assemble(matrix, list(wheels.values()), builder, out, failed)
 
 
 def _carried_over(out: ReleaseFolder, builder: WheelBuilder) -> dict[str, Wheel]:
@@ -57,17 +69,15 @@ def _carried_over(out: ReleaseFolder, builder: WheelBuilder) -> dict[str, Wheel]
     return wheels
 
 
-def _make(spec: WheelSpec, matrix: Matrix, builder: WheelBuilder, check: bool) -> Wheel | None:
-    """None if an experimental wheel fails."""
-    here = (cell for cell in matrix.cells if SYSTEMS[cell.os].hosts(builder.machine))
-    cells = [cell for cell in here if check and cell.wheel == spec.name]
-    try:
-        wheel = builder.build(spec)
-        for cell in cells:
-            check_cell(cell, builder.folder / spec.file, matrix.torch_index)
-    except Problem as failure:
-        if not spec.experimental:
-            raise
-        say(f"leaving out the experimental {spec.name}: {failure}")
-        return None
-    return wheel
+def _check(cells: Sequence[Cell], wheel: Path, matrix: Matrix) -> list[Cell]:
+    """Returns the experimental cells that failed. Any other failure is raised."""
+    failed = []
+    for cell in cells:
+        try:
+            check_cell(cell, wheel, matrix)
+        except Problem as failure:
+            if not cell.experimental:
+                raise
+            say(f"not serving the experimental {cell}: {failure}")
+            failed.append(cell)
+    return failed

@@ -3,40 +3,85 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from flash_attn_dist import RELEASE
+from flash_attn_dist import RELEASE, VERSION
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import wheel_sources
-from flash_attn_dist.formats.manifest import Manifest, Wheel, sha256_of
+from flash_attn_dist.formats.manifest import Manifest, Wheel, read_manifest, sha256_of
 from flash_attn_dist.machine import probe
-from flash_attn_dist.matrix.model import Matrix, WheelSpec
+from flash_attn_dist.matrix.model import Cell, Matrix, WheelSpec
 from flash_attn_dist.matrix.yaml_node import suggestion
-from flash_attn_dist.release.assembly import assemble
-from flash_attn_dist.release.builder import open_builder
-from flash_attn_dist.release.cell_check import check_cell
-from flash_attn_dist.release.folder import ReleaseFolder
-from flash_attn_dist.release.jobs import group_cells, job_matrices
-from flash_attn_dist.release.selection import named_wheel
+from flash_attn_dist.release.builder import adapter_folders, open_builder
+from flash_attn_dist.release.cell_check import check_cell, insist_published, with_results
+from flash_attn_dist.release.folder import ReleaseFolder, assemble, release_inputs
+from flash_attn_dist.release.jobs import gpu_codes, group_cells, job_matrices
+from flash_attn_dist.release.selection import named_wheel, release_url
 from flash_attn_dist.terminal import say
 
+_RAISE = "raise the release with `flash-attn bump`"
 
-def plan(matrix: Matrix, tag: str | None, site: Path | None) -> dict[str, str]:
-    """The workflow's outputs. A release that `site` already holds needs no job."""
+
+def plan(
+    matrix: Matrix, tag: str | None, site: Path | None, against_index: bool = False
+) -> dict[str, str]:
+    """The workflow's outputs. All that can be found wrong before a build is found here."""
+    _insist_on_one_version(tag)
+    url = release_url(matrix.url, os.environ) or ""
+    published = read_manifest(site / RELEASE) if site else None
+    if published:
+        _insist_unchanged(published, matrix)
+        say(
+            f"release {RELEASE} is already published, from these same files: there is nothing to do"
+        )
+    elif against_index:
+        insist_published(matrix, matrix.cells)
+    return {
+        "release": RELEASE,
+        "needed": json.dumps(published is None),
+        # Under any other URL, the files go into the site.
+        "assets_url": url if "/releases/download/" in url else "",
+        **{name: json.dumps(jobs) for name, jobs in job_matrices(matrix).items()},
+    }
+
+
+def _insist_on_one_version(tag: str | None) -> None:
     if tag not in (None, f"v{RELEASE}"):
         raise Problem(
             f"the tag {tag!r:.80} does not name this release, {RELEASE}",
-            fix=f"tag it v{RELEASE}, or change RELEASE in flash_attn_dist/__init__.py",
+            fix=f"tag it v{RELEASE}, or {_RAISE}",
         )
-    published = ReleaseFolder(site / RELEASE).manifest() if site else None
-    if published and published.sources != wheel_sources(Path.cwd()):
-        raise Problem(
-            f"release {RELEASE} is already published, from other sources",
-            fix="raise RELEASE in flash_attn_dist/__init__.py; a published release never changes",
-        )
-    jobs = {name: json.dumps(entries) for name, entries in job_matrices(matrix).items()}
-    return {"release": RELEASE, "needed": json.dumps(published is None), **jobs}
+    for project in (folder / "pyproject.toml" for folder in adapter_folders(Path())):
+        text = project.read_text(encoding="utf-8")
+        if f'.0+{RELEASE}"' not in text or f'"flash-attn=={VERSION}"' not in text:
+            raise Problem(
+                f"{project} does not name this release, {RELEASE}, in its version and its pin",
+                fix=f"correct it; next time, {_RAISE}, which changes every file",
+            )
+
+
+def _insist_unchanged(published: Manifest, matrix: Matrix) -> None:
+    if published.sources != wheel_sources(Path.cwd()):
+        difference = "other sources"
+    elif published.inputs != release_inputs(matrix, Path.cwd()):
+        difference = "another matrix or other adapters"
+    else:
+        return
+    raise Problem(
+        f"release {RELEASE} is already published, from {difference}",
+        fix=f"{_RAISE}; a published release never changes",
+    )
+
+
+def compile_gpu_code(matrix: Matrix, name: str, wheels: Path) -> Path:
+    codes = gpu_codes(matrix)
+    if name not in codes:
+        fix = suggestion(name, codes) if codes else "leave this step out: no wheel has kernels"
+        raise Problem(f"the matrix has no GPU code {name!r:.80}", fix=fix)
+    with open_builder(matrix, wheels) as builder:
+        return builder.gpu_code(named_wheel(matrix, codes[name][0].name, probe()))
 
 
 def build(matrix: Matrix, name: str, wheels: Path, cibuildwheel: bool) -> Wheel:
@@ -53,27 +98,35 @@ def check(matrix: Matrix, group: str, wheels: Path, gpu: bool) -> None:
     wheel = wheels / matrix.wheel(groups[group][0].wheel).file
     if not wheel.is_file():
         raise Problem(f"{wheel} is missing", fix="run `flash-attn pipeline build` for it first")
-    receipt = _receipt(wheels, group)
-    if gpu or not _has_passed(receipt, wheel):
+    if gpu or not _has_passed(wheel, group):
         for cell in groups[group]:
-            check_cell(cell, wheel, matrix.torch_index, gpu)
-        receipt.write_text(sha256_of(wheel))
+            check_cell(cell, wheel, matrix, gpu)
+        _receipt(wheel, group).write_text(sha256_of(wheel))
+        if gpu:
+            _receipt(wheel, f"{group}_gpu").write_text(sha256_of(wheel))
 
 
 def gather(matrix: Matrix, wheels: Path, folder: Path) -> Manifest:
-    """Makes the release from the wheels that passed in all their cells."""
-    passed = list(passed_wheels(matrix, wheels))
+    """Makes the release from the wheels that passed in all their cells but experimental ones."""
+    specs = list(passed_wheels(matrix, wheels))
+    groups = group_cells(matrix.cells)
     out = ReleaseFolder(folder)
     out.prepare()
     with open_builder(matrix, out.staging) as builder:
-        adopted = [builder.adopt(wheels / spec.file, spec) for spec in passed]
-        return assemble(matrix, adopted, builder, out)
+        adopted, served = [], set[Cell]()
+        for spec in specs:
+            file = wheels / spec.file
+            passed = [cell for name in groups if _has_passed(file, name) for cell in groups[name]]
+            on_gpu = any(_has_passed(file, f"{name}_gpu") for name in groups)
+            adopted.append(with_results(builder.adopt(file, spec), len(passed), on_gpu))
+            served.update(passed)
+        return assemble(matrix, adopted, builder, out, failed=set(matrix.cells) - served)
 
 
 def passed_wheels(matrix: Matrix, wheels: Path) -> Iterator[WheelSpec]:
     """Only an experimental wheel may be missing."""
     for spec in matrix.wheels:
-        if not (failure := _failure(matrix, spec, wheels)):
+        if not (failure := _failure(matrix, spec, wheels / spec.file)):
             yield spec
         elif spec.experimental:
             say(f"leaving out the experimental {spec.name}: {failure}")
@@ -83,19 +136,19 @@ def passed_wheels(matrix: Matrix, wheels: Path) -> Iterator[WheelSpec]:
             )
 
 
-def _failure(matrix: Matrix, spec: WheelSpec, wheels: Path) -> str | None:
-    wheel = wheels / spec.file
+def _failure(matrix: Matrix, spec: WheelSpec, wheel: Path) -> str | None:
     if not wheel.is_file():
         return "was not built"
-    for group, cells in group_cells(matrix.cells).items():
-        if cells[0].wheel == spec.name and not _has_passed(_receipt(wheels, group), wheel):
+    for group, (cell, *_) in group_cells(matrix.cells).items():
+        if cell.wheel == spec.name and not cell.experimental and not _has_passed(wheel, group):
             return f"has not passed the check {group}"
     return None
 
 
-def _receipt(wheels: Path, group: str) -> Path:
-    return wheels / f"{group}.passed"
+def _receipt(wheel: Path, group: str) -> Path:
+    return wheel.with_name(f"{group}.passed")
 
 
-def _has_passed(receipt: Path, wheel: Path) -> bool:
+def _has_passed(wheel: Path, group: str) -> bool:
+    receipt = _receipt(wheel, group)
     return receipt.is_file() and receipt.read_text() == sha256_of(wheel)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from flash_attn_dist import RELEASE
 from flash_attn_dist.build.spec import make_spec
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fetch.address import Url, parse_address
+from flash_attn_dist.fetch.address import public_address
 from flash_attn_dist.machine import Machine
 from flash_attn_dist.matrix.model import LOCAL, Matrix, WheelSpec
 from flash_attn_dist.matrix.yaml_node import suggestion
@@ -27,18 +26,7 @@ def release_url(template: str | None, environ: Mapping[str, str]) -> str | None:
         url = url.replace("{owner}", owner.lower()).replace("{repository}", repository)
     if "{owner}" in url or "{repository}" in url:
         return None
-    if "://" not in url and not Path(url).is_absolute():
-        raise Problem(
-            "the release's URL is neither a URL nor an absolute path",
-            fix="begin it with https://, or give a folder's full path",
-        )
-    address = parse_address(url)
-    if isinstance(address, Url) and (address.login or address.query):
-        raise Problem(
-            f"the release's URL, {address}, has a password or token, which every wheel would hold",
-            fix="leave it out; users can give theirs in FLASH_ATTN_WHEEL_URL or ~/.netrc",
-        )
-    return str(address)
+    return public_address(url)
 
 
 def named_wheel(matrix: Matrix, name: str, machine: Machine) -> WheelSpec:
@@ -48,7 +36,7 @@ def named_wheel(matrix: Matrix, name: str, machine: Machine) -> WheelSpec:
     if not can_build(matrix.wheel(name).system, machine):
         raise Problem(
             f"cannot build {name} on {machine.system}",
-            fix="name the other wheels with --only, or mark this one experimental in the matrix",
+            fix="release on Linux, which builds every wheel; or name the others with --only",
         )
     return matrix.wheel(name)
 
@@ -68,6 +56,7 @@ def slimmed(spec: WheelSpec, machine: Machine, settings: Settings) -> WheelSpec:
     if spec.system is None:
         return spec
     if settings.source("archs") == "FLASH_ATTN_CUDA_ARCHS":
-        targets = make_spec(replace(machine, arch=spec.system.arch), settings).targets
+        # As on Arm, `release` then means all the targets, which every system shares.
+        targets = make_spec(replace(machine, arch="aarch64"), settings).targets
         spec = replace(spec, archs=targets or spec.archs)
     return replace(spec, disable=spec.disable | settings.disabled)

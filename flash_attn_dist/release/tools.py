@@ -5,23 +5,16 @@ from __future__ import annotations
 import subprocess
 import sys
 from collections.abc import Mapping
-from importlib import metadata
 from pathlib import Path
 
 from flash_attn_dist.errors import Problem
 
-WHEEL_TOOLS: tuple[str, ...] = ("build", "pyelftools", "pefile", "nvidia-cuda-cuobjdump")
+WHEEL_TOOLS: tuple[str, ...] = (
+    *("build", "requests", "tqdm"),
+    *("pyelftools", "pefile", "nvidia-cuda-cuobjdump"),
+)
 if sys.platform == "linux":
     WHEEL_TOOLS += ("auditwheel",)
-
-
-def require(*projects: str) -> None:
-    """Stops before any work, not after an hour of it."""
-    if missing := [name for name in projects if not any(metadata.distributions(name=name))]:
-        raise Problem(
-            f"this command needs {', '.join(missing)}",
-            fix=f"run `pip install {' '.join(missing)}`",
-        )
 
 
 def module(name: str, *arguments: str | Path) -> list[str | Path]:

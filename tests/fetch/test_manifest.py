@@ -14,7 +14,9 @@ FORMAT_1 = Path(__file__).with_name("data").joinpath("manifest-1.json").read_byt
 
 def test_format_1_is_read_whole():
     manifest = Manifest.from_json(FORMAT_1)
-    assert json.loads(manifest.to_json()) == json.loads(FORMAT_1)
+    old, new = json.loads(FORMAT_1), json.loads(manifest.to_json())
+    for before, after in [*zip(old.pop("wheels"), new["wheels"], strict=True), (old, new)]:
+        assert before.items() <= after.items()
     assert [wheel.min_driver for wheel in manifest.wheels] == [525, None]
 
 

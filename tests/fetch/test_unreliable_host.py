@@ -93,4 +93,4 @@ def test_retry_after_is_honoured_up_to_a_limit(host, fetch, monkeypatch):
 def test_a_wrong_url_fails_at_once(host, fetch):
     with pytest.raises(Problem, match=r"typo/manifest.json is not there \(HTTP 404\)"):
         fetch(f"{host.url}/typo")
-    assert len(host.requests) == 1
+    assert len(host.requests) == 2  # as a release, and as a site

@@ -11,7 +11,7 @@ from flash_attn_dist.fetch.address import parse_address
 from flash_attn_dist.fetch.cache import cached_wheel
 from flash_attn_dist.fetch.origin import Origin
 from flash_attn_dist.formats import wheel as wheel_format
-from flash_attn_dist.formats.manifest import sha256_of
+from flash_attn_dist.formats.manifest import read_manifest, sha256_of
 from flash_attn_dist.formats.stamp import Stamp
 from tests.fetch import servers
 from tests.fetch.releases import RECORD, library, write_release
@@ -64,10 +64,10 @@ def test_a_library_that_is_not_the_manifests(tmp_path, fetch, cached):
 
 def test_an_sdist_notices_a_mirror_that_changes_wheel_and_manifest(wheel, cache):
     origin = Origin(parse_address(str(wheel.parent)), Stamp(sha256={wheel.name: sha256_of(wheel)}))
-    assert cached_wheel(origin, origin.manifest().wheels[0], cache).name == wheel.name
+    assert cached_wheel(origin, read_manifest(wheel.parent).wheels[0], cache).name == wheel.name
     write_release(wheel.parent, {"flash_attn/extra.py": b""})
     with pytest.raises(Problem, match="not the one that this sdist was released with"):
-        cached_wheel(origin, origin.manifest().wheels[0], cache)
+        cached_wheel(origin, read_manifest(wheel.parent).wheels[0], cache)
 
 
 def test_a_manifest_that_points_outside_the_release(wheel, host, fetch):

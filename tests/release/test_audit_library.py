@@ -8,12 +8,15 @@ import pytest
 import setuptools
 
 from flash_attn_dist import VERSION
+from flash_attn_dist.errors import Problem
 from flash_attn_dist.formats.systems import SYSTEMS
 from flash_attn_dist.matrix.model import WheelSpec
 from flash_attn_dist.record import BuildRecord
+from flash_attn_dist.release.audit import insist_on_shared_gpu_code
 from flash_attn_dist.release.audit_library import Interface, library_faults
 from flash_attn_dist.release.binary import Binary, Linkage, read_linkage
 from tests.build.toy import REPOSITORY
+from tests.fetch.releases import entry
 
 SPEC = WheelSpec("main", SYSTEMS["linux-x86_64"], nvcc="12.9", archs=(80, 90))
 INTERFACE = Interface("f00d", frozenset({"fa_forward"}))
@@ -44,6 +47,8 @@ def test_a_sound_library():
         ({"binary": {"ptx": frozenset()}}, "lacks the compute_80 PTX"),
         ({"binary": {"policy": "manylinux_2_34_x86_64"}}, "allows only manylinux_2_34"),
         ({"binary": {"policy": "linux_x86_64"}}, "allows only linux_x86_64"),
+        ({"binary": {"names_its_host": False}}, "not marked for linux"),
+        ({"linkage": {"needs": frozenset({"libwinpthread-1.dll"})}}, "shared libwinpthread"),
         ({"linkage": {"arch": "aarch64"}}, "linux on aarch64, not linux-x86_64"),
         ({"linkage": {"exports": frozenset()}}, "does not export fa_forward"),
         ({"linkage": {"exports": frozenset({"fa_forward", "cudaMalloc"})}}, ": cudaMalloc"),
@@ -77,3 +82,10 @@ def test_reading_a_real_windows_file():
     linkage = read_linkage(Path(setuptools.__file__).with_name("cli-64.exe"))
     assert (linkage.platform, linkage.arch, linkage.exports) == ("win32", "x86_64", frozenset())
     assert "KERNEL32.dll" in linkage.needs
+
+
+def test_wheels_of_one_compile_must_hold_the_same_gpu_code():
+    linux, windows = (replace(entry(tag), gpu_code="a") for tag in ("linux_x86_64", "win_amd64"))
+    insist_on_shared_gpu_code([linux, windows, replace(entry(nvcc="13.0.88"), gpu_code="b")])
+    with pytest.raises(Problem, match="hold different GPU code"):
+        insist_on_shared_gpu_code([linux, replace(windows, gpu_code="b")])

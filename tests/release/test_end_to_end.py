@@ -4,15 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
 from flash_attn_dist import VERSION
-from flash_attn_dist.build.requirements import find_cutlass
 from flash_attn_dist.release.binary import inspect
 from flash_attn_dist.release.folder import ReleaseFolder
-from flash_attn_dist.settings import Settings
 from tests.fetch import servers
 from tests.release.toy import make_releasable_toy
 
@@ -45,7 +42,6 @@ def python(*arguments, cwd, **settings):
 def release(root, out, *options, **settings):
     defaults = {
         "FLASH_ATTN_CACHE_DIR": root.with_name("cache"),
-        "FLASH_ATTN_CUTLASS_DIR": find_cutlass(Settings({})) or "",
         "FLASH_ATTN_CUDA_ARCHS": "80;90",
     }
     command = ("flash_attn_dist", "release", "--out", out, *options)
@@ -62,7 +58,7 @@ def test_a_release_is_reproducible_and_installs_without_a_compiler(tmp_path):
             manifests.append(ReleaseFolder(out).manifest())
         assert manifests[0] == manifests[1]  # which has every file's SHA-256
 
-        (wheel,), (sdist, adapter) = manifests[0].wheels, manifests[0].others
+        (wheel,), (sdist, adapter, *_) = manifests[0].wheels, manifests[0].others
         pins = [f"flash-attn=={VERSION}", "flash-attn-3==" + adapter.file.split("-")[1]]
         routes = {
             "index": [*pins, "--index-url", f"{host.url}/{wheel.index}"],
@@ -82,10 +78,10 @@ def test_a_release_is_reproducible_and_installs_without_a_compiler(tmp_path):
                 assert (".whl", 0) in host.requests and (target / LIBRARY).is_file()
                 assert (target / "flash_attn_interface.py").exists() == (route == "index")
 
-    relabelled = tmp_path / wheel.content.file.replace("-linux_", "-manylinux_2_5_")
+    relabelled = tmp_path / wheel.content.file.replace("-linux_", "-manylinux_2_99_")
     binary = inspect(shutil.copy(out / wheel.content.file, relabelled), target / LIBRARY)
     assert (set(binary.cubins), binary.ptx) == ({"80", "90", "90a"}, {80})
-    assert binary.policy.startswith("manylinux_2_") and "2_5_" not in binary.policy
+    assert binary.policy.startswith("manylinux_2_") and "2_99_" not in binary.policy
 
 
 def test_a_failed_run_publishes_nothing_and_a_rerun_keeps_what_is_done(tmp_path):
@@ -110,4 +106,7 @@ def test_a_failed_run_publishes_nothing_and_a_rerun_keeps_what_is_done(tmp_path)
     gather = ("pipeline", "gather", "--matrix", matrix, "--wheels", out, "--out", tmp_path / "site")
     status, output = python("flash_attn_dist", *gather, cwd=root)
     assert status == 0, output
-    assert ReleaseFolder(tmp_path / "site").manifest() == replace(manifest, unserved=())
+    assert ReleaseFolder(tmp_path / "site").manifest().files == [
+        *(wheel.content for wheel in manifest.wheels),
+        *manifest.others,
+    ]

@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
+import pytest
+
 from flash_attn_dist.build.spec import destination, make_spec
+from flash_attn_dist.formats.systems import SYSTEMS
 from flash_attn_dist.machine import Gpu, Machine
-from flash_attn_dist.release.compilers import Toolchain
-from flash_attn_dist.release.environment import neutral, wheel_settings
+from flash_attn_dist.release.compilers import gpu_compilers, host_compilers
+from flash_attn_dist.release.environment import local_settings, neutral, wheel_settings
 from flash_attn_dist.settings import Settings
 
-
-def toolchain(spec, cross=False):
-    return Toolchain(spec.system, spec.nvcc, cross, Path("/cache"))
+LINUX, WINDOWS, CACHE = SYSTEMS["linux-x86_64"], SYSTEMS["windows-x86_64"], Path("/cache")
 
 
 def test_the_build_makes_what_the_matrix_says_on_any_machine(matrix):
@@ -25,18 +26,23 @@ def test_the_build_makes_what_the_matrix_says_on_any_machine(matrix):
         assert settings.force_build and settings.max_jobs == 3 and not settings.check()
 
 
-def test_windows_takes_nvcc_from_conda_and_leaves_the_host_compiler_to_msvc(matrix):
-    spec = matrix.wheel("cu13-windows-x86_64")
-    tools = toolchain(spec)
-    assert spec.file.endswith("-87cu13-py3-none-win_amd64.whl")
-    assert wheel_settings(spec)["FLASH_ATTN_PLATFORM_TAG"] == "win_amd64"
-    assert tools.packages == ["cuda-nvcc-impl=13.0.88"]
-    assert tools.settings == {"CUDA_HOME": str(tools.prefix / "Library")}
+def test_row_33_a_release_ignores_the_users_cutlass(matrix):
+    stray = {
+        "FLASH_ATTN_CUTLASS_DIR": "/mine",
+        "CPATH": "/mine",
+        "FLASH_ATTN_GPU_CODE_DIR": "/mine",
+    }
+    assert neutral(stray) == {}
+    assert Settings(local_settings(stray)).cutlass_dir is None
+    assert Settings(gpu_compilers("12.9", LINUX, CACHE).settings).cutlass_dir.is_relative_to(CACHE)
 
 
-def test_linux_links_against_glibc_2_28_and_a_cross_build_against_the_targets_runtime(matrix):
-    spec = matrix.wheel("cu12-linux-aarch64")
-    assert "sysroot_linux-aarch64=2.28" in toolchain(spec).packages
-    assert toolchain(spec).settings["CXX"].endswith("aarch64-conda-linux-gnu-g++")
-    assert "FLASH_ATTN_CUDART_DIR" not in toolchain(spec).settings
-    assert "FLASH_ATTN_CUDART_DIR" in toolchain(spec, cross=True).settings
+@pytest.mark.parametrize(("nvcc", "gcc"), [("12.1", "12"), ("12.6.85", "13"), ("13.0.88", "14")])
+def test_each_nvcc_gets_a_gcc_that_it_accepts(nvcc, gcc):
+    assert f"gxx_impl_linux-64={gcc}." in " ".join(gpu_compilers(nvcc, LINUX, CACHE).packages)
+
+
+def test_on_windows_nvcc_comes_from_conda_and_the_host_compiler_is_msvc():
+    nvcc = gpu_compilers("13.0.88", WINDOWS, CACHE)
+    assert nvcc.settings["CUDA_HOME"] == str(nvcc.prefix / "Library")
+    assert "CXX" not in nvcc.settings | host_compilers(WINDOWS, WINDOWS, CACHE).settings

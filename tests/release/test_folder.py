@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 from pathlib import Path
 from urllib.parse import unquote, urldefrag
 
@@ -10,27 +9,19 @@ import pytest
 
 from flash_attn_dist import VERSION
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.formats.manifest import File, Manifest, sha256_of
+from flash_attn_dist.formats.manifest import sha256_of
+from flash_attn_dist.formats.wheel import read_wheel
+from flash_attn_dist.release.audit_package import label_faults
 from flash_attn_dist.release.folder import ReleaseFolder
-from tests.fetch.releases import entry
+from flash_attn_dist.site.publish import publish
+from tests.site.releases import make_release
 
-CU12, CU13 = entry("win_amd64"), entry("manylinux_2_28_aarch64", "13.0.88")
-OTHERS = (f"flash_attn-{VERSION}.tar.gz", "flash_attn_3-3.0.0+0.1.0-py3-none-any.whl")
+CU12, CU13 = ("win_amd64", 12), ("manylinux_2_28_aarch64", 13)
 
 
 @pytest.fixture
 def out(tmp_path):
     return ReleaseFolder(tmp_path / "release")
-
-
-def publish(out, *wheels):
-    def staged(name):
-        (out.staging / name).write_text(name)
-        return File.of(out.staging / name)
-
-    out.prepare()
-    wheels = tuple(replace(wheel, content=staged(wheel.content.file)) for wheel in wheels)
-    out.publish(Manifest(VERSION, "sources", wheels, tuple(map(staged, OTHERS))))
 
 
 def linked(page):
@@ -43,26 +34,46 @@ def linked(page):
 
 
 def test_each_cuda_major_has_its_index(out):
-    publish(out, CU12, CU13)
-    for wheel in (CU12, CU13):
-        index = out.path / wheel.index
-        assert linked(index / "flash-attn/index.html") == [wheel.content.file, OTHERS[0]]
-        assert linked(index / "flash-attn-3/index.html") == [OTHERS[1]]
-        assert 'href="flash-attn-3/"' in (index / "index.html").read_text()
+    manifest = make_release(out.path, wheels=[CU12, CU13], versions=["2.8.2"])
+    sdist, adapter, _ = (file.file for file in manifest.others)
+    for wheel in manifest.wheels:
+        index, file = out.path / wheel.index, wheel.content.file
+        assert linked(index / "flash-attn/index.html") == [
+            file,
+            sdist,
+            file.replace("2.8.3", "2.8.2"),
+        ]
+        assert linked(index / "flash-attn-3/index.html")[0] == adapter
+        assert re.findall('href="(.*?)/"', (index / "index.html").read_text()) == [
+            "flash-attn",
+            "flash-attn-3",
+        ]
+    assert len(linked(out.path / "flash-attn-4/flash-attn-4/index.html")) == 2
+
+
+def test_a_copy_differs_from_its_wheel_in_its_labels_alone(out):
+    manifest = make_release(out.path, wheels=[CU12])
+    assert len(manifest.copies) == 3 * 4
+    for copy in manifest.copies:
+        files, original = (read_wheel(out.path / n) for n in (copy.content.file, copy.original))
+        assert list(label_faults(copy.content.file, files)) == []
+        own = [name for name in original if ".dist-info/" not in name]
+        assert own and all(files[name] == original[name] for name in own)
+        assert len(files) == len(original)
 
 
 def test_the_page_gets_its_data_as_text(out):
-    publish(out, CU12, entry("manylinux_2_28_aarch64", "13.0.88", disabled=("</script>",)))
+    make_release(out.path, wheels=[CU12, CU13], tested=("</script>",))
     page = (out.path / "index.html").read_text()
     wheels = json.loads(re.search(r'application/json">(.*?)</script>', page)[1])["wheels"]
-    assert [(wheel["system"], wheel["minDriver"], wheel["disabled"]) for wheel in wheels] == [
-        ("Windows", 525, []),
-        ("Linux aarch64", 580, ["</script>"]),
+    assert [(wheel["system"], wheel["minDriver"], wheel["state"]) for wheel in wheels] == [
+        ("Windows", 525, "Experimental. </script>"),
+        ("Linux aarch64", 580, "</script>"),
     ]
 
 
 def test_whenever_there_is_a_manifest_its_files_are_there(out, monkeypatch):
-    publish(out, CU12)
+    make_release(out.path, wheels=[CU12])
     seen, move = [], Path.replace
 
     def watched(source, target):
@@ -70,17 +81,34 @@ def test_whenever_there_is_a_manifest_its_files_are_there(out, monkeypatch):
         return move(source, target)
 
     monkeypatch.setattr(Path, "replace", watched)
-    publish(out, CU13)
+    make_release(out.path, wheels=[CU13])
     assert set(seen) == {None}
     assert all(file.is_at(out.path / file.file) for file in out.manifest().files)
 
 
-def test_a_new_release_removes_the_old_ones_files_and_no_others(out):
-    publish(out, CU12, CU13)
+def test_a_new_build_of_a_release_removes_the_old_ones_files_and_no_others(out, tmp_path):
+    def names(folder):
+        return {path.relative_to(folder) for path in folder.rglob("*") if path.is_file()}
+
+    make_release(out.path, wheels=[CU12, CU13])
     (out.path / "notes.txt").touch()
-    publish(out, CU13)
-    names = {file.relative_to(out.path).parts[0] for file in out.path.rglob("*.*")}
-    assert names == {CU13.content.file, *OTHERS, "cu13", "index.html", "manifest.json", "notes.txt"}
+    make_release(out.path, wheels=[CU13])
+    make_release(tmp_path / "fresh", wheels=[CU13])
+    assert names(out.path) == names(tmp_path / "fresh") | {Path("notes.txt")}
+
+
+def test_another_release_is_never_removed(out):
+    earlier = make_release(out.path, release="0.0.1")
+    with pytest.raises(Problem, match=r"holds release 0\.0\.1"):
+        out.prepare()
+    assert all(file.is_at(out.path / file.file) for file in earlier.files)
+
+
+def test_a_published_release_is_never_rebuilt(out, tmp_path):
+    make_release(out.path)
+    publish(out.path, tmp_path / "site")
+    with pytest.raises(Problem, match="is published in a site"):
+        ReleaseFolder(tmp_path / "site" / VERSION.partition("+")[2]).prepare()
 
 
 @pytest.mark.parametrize("name", ["index.html", "manifest.json"])

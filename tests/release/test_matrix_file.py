@@ -94,6 +94,11 @@ def test_other_spellings_mean_the_same(read, old, new):
         ("  main:", "  $(id):", 5, "letters, digits"),
         ("    serves", "\tserves", 7, "spaces, not tabs"),
         ("[80, 90]", "[80, 90", 10, "from line 9"),
+        ("nvcc: 12.9\n    archs: [80, 90]", "nvcc: 12.6\n    archs: 120", 9, "sm_120 needs 12.8"),
+        ("[80, 90]", "[80, 95]", 9, "knows no sm_95"),
+        ("[80, 90]", "80\n    disable: SM80", 10, "keeps only sm_90"),
+        ("[80, 90]", "80\n    disable: HDIM64 HDIM96 HDIM128 HDIM192 HDIM256", 10, "no head size"),
+        ("format: 1", "format: 1\nversions: [2.8.2+cu12]", 2, "such as 2.7.4.post1"),
         ("format: 1", "format: 2", 1, "the only format"),
     ],
 )

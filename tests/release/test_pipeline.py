@@ -8,8 +8,11 @@ import pytest
 from flash_attn_dist import RELEASE
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.release import pipeline
+from flash_attn_dist.release.folder import release_inputs
 from flash_attn_dist.release.jobs import group_cells
+from tests.fetch import servers
 from tests.fetch.releases import ROOT, write_release
+from tests.release.indexes import write_torch_index
 
 WINDOWS, LINUX = "cu12-windows-x86_64", "cu12-linux-x86_64"
 
@@ -81,7 +84,45 @@ def test_the_tag_must_name_the_release(matrix):
 def test_a_published_release_is_neither_repeated_nor_changed(matrix, tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)
     manifest = write_release(tmp_path / RELEASE).with_name("manifest.json")
+    inputs = {"inputs": release_inputs(matrix, ROOT)}
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | inputs))
     assert pipeline.plan(matrix, None, tmp_path)["needed"] == "false"
+    for edit in (
+        {"versions": ("2.6.3",)},
+        {"cells": matrix.cells[1:]},
+        {"wheels": matrix.wheels[1:]},
+    ):
+        with pytest.raises(Problem, match="already published, from another matrix"):
+            pipeline.plan(replace(matrix, **edit), None, tmp_path)
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"sources": "other"}))
     with pytest.raises(Problem, match="already published, from other sources"):
         pipeline.plan(matrix, None, tmp_path)
+
+
+def test_an_experimental_torch_may_fail(small, check, tmp_path):
+    check(LINUX)
+    new = replace(small.cells[0], torch="2.99", experimental=True)
+    assert new.wheel == LINUX
+    wider = replace(small, cells=(*small.cells, new))
+    assert [spec.name for spec in pipeline.passed_wheels(wider, tmp_path)] == [LINUX]
+
+
+def test_an_adapter_with_another_number_stops_the_first_job(matrix, tmp_path, monkeypatch):
+    (tmp_path / "flash_attn_3_dist").mkdir()
+    (tmp_path / "flash_attn_3_dist/pyproject.toml").write_text('version = "3.0.0+0.0.1"')
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(Problem, match=r"pyproject\.toml does not name this release"):
+        pipeline.plan(matrix, None, None)
+
+
+def test_a_cell_that_pytorch_does_not_publish_stops_the_first_job(small, tmp_path, capfd):
+    def plan(*published):
+        write_torch_index(tmp_path / "whl", published)
+        with servers.running(servers.Host, folder=tmp_path) as host:
+            pipeline.plan(replace(small, torch_index=host.url + "/whl/{build}"), None, None, True)
+
+    linux = [cell for cell in small.cells if cell.wheel == LINUX]
+    plan(*linux)
+    assert "does not publish torch 2.4+cu121 on windows-x86_64" in capfd.readouterr().err
+    with pytest.raises(Problem, match=r"torch 2.4\+cu121 on linux-x86_64: Python 3.10\n"):
+        plan(*linux[1:])

@@ -9,7 +9,10 @@ from flash_attn_dist.settings import Settings
 
 def test_the_url_comes_from_the_repository_and_is_never_guessed(matrix):
     hosted = {"GITHUB_REPOSITORY": "Some-Lab/Attn"}
-    assert release_url(matrix.url, hosted) == f"https://some-lab.github.io/Attn/{RELEASE}"
+    assert (
+        release_url(matrix.url, hosted)
+        == f"https://github.com/some-lab/Attn/releases/download/v{RELEASE}"
+    )
     assert release_url(matrix.url, {}) is None
     assert release_url("https://example.org/{release}/", {}) == f"https://example.org/{RELEASE}"
 
@@ -26,16 +29,16 @@ def test_a_url_without_its_scheme_is_not_taken_for_a_folder():
         release_url("example.org/flash-attn", {})
 
 
-def test_linux_builds_all_but_the_windows_wheels(matrix):
-    names = {spec.name for spec in wheels_to_build(matrix, [], Machine())}
-    assert names == {spec.name for spec in matrix.wheels if "windows" not in spec.name}
+@pytest.mark.parametrize("arch", ["x86_64", "aarch64"])
+def test_one_linux_machine_builds_every_wheel(matrix, arch):
+    assert wheels_to_build(matrix, [], Machine(arch=arch)) == list(matrix.wheels)
 
 
 @pytest.mark.parametrize(
     ("only", "machine", "reason"),
     [
         (["cu12-linux-x86-64"], Machine(), "did you mean 'cu12-linux-x86_64'"),
-        (["cu12-windows-x86_64"], Machine(), "cannot build cu12-windows-x86_64 on linux"),
+        (["cu12-windows-x86_64"], Machine("darwin"), "cannot build cu12-windows-x86_64 on darwin"),
         ([], Machine(system="win32"), "cannot build cu12-linux-x86_64 on win32"),
     ],
 )

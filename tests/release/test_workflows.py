@@ -1,17 +1,16 @@
-"""The workflows cannot run here, so their linters and cibuildwheel judge them."""
+"""The workflows, as their linters and cibuildwheel judge them. test_rehearsal.py runs them."""
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
-from flash_attn_dist.cli import main
-from flash_attn_dist.release import cli, environment, pipeline
+from flash_attn_dist.release import environment, pipeline
 from tests.build.toy import REPOSITORY
 
 RELEASE = (REPOSITORY / ".github/workflows/release.yml").read_text()
@@ -53,19 +52,22 @@ def test_cibuildwheel_passes_the_settings_and_the_compilers_into_its_container(m
     settings = environment.wheel_settings(matrix.wheel("cu12-linux-x86_64"))
     arguments = CommandLineArguments.defaults()
     arguments.package_dir = REPOSITORY
-    env = settings | environment.container_settings(settings, Path("/my cache"))
+    env = settings | environment.container_settings(settings, [Path("/my cache"), Path("/code")])
     options = Options("linux", arguments, env).build_options("cp312-manylinux_x86_64")
     assert options.environment.as_dictionary({}) == settings
-    assert options.container_engine.create_args == ("--volume=/my cache:/my cache:ro",)
+    assert options.container_engine.create_args == (
+        "--volume=/my cache:/my cache:ro",
+        "--volume=/code:/code:ro",
+    )
     assert not options.repair_command
 
 
-def test_the_workflow_and_the_commands_agree(matrix, monkeypatch):
-    steps = []
-    monkeypatch.setattr(cli, "_run", lambda args: steps.append(args.step))
-    for line in re.findall(r"python -m flash_attn_dist ([^>\n]*)", RELEASE):
-        main(shlex.split(line))
-    assert steps == ["plan", "build", "check", "check", "gather"]
-    assert set(re.findall(r"steps\.plan\.outputs\.(\w+)", RELEASE)) == set(
-        pipeline.plan(matrix, None, None)
-    )
+def test_the_workflow_passes_on_every_output_of_the_plan(matrix):
+    outputs = set(re.findall(r"steps\.plan\.outputs\.(\w+)", RELEASE))
+    assert outputs == set(pipeline.plan(matrix, None, None))
+
+
+def test_timeouts_are_on_steps_and_end_before_the_jobs_own_limit():
+    for job in yaml.safe_load(RELEASE)["jobs"].values():
+        assert "timeout-minutes" not in job
+        assert sum(step["timeout-minutes"] for step in job["steps"]) < 360

@@ -9,7 +9,8 @@ from tests.build.toy import REPOSITORY, make_toy
 def make_releasable_toy(root):
     make_toy(root)
     shutil.copy(REPOSITORY / "build_matrix.yaml", root)
-    shutil.copytree(REPOSITORY / "flash_attn_3_dist", root / "flash_attn_3_dist")
+    for adapter in REPOSITORY.glob("flash_attn_[0-9]_dist"):
+        shutil.copytree(adapter, root / adapter.name, dirs_exist_ok=True)
     header = root / "csrc/include/flash_attn.h"
     undefined = r"FA_EXPORT [\w *]+ fa_(?!abi_version|build_record|last_error)[^;]*;"
     header.write_text(re.sub(undefined, "", header.read_text()))

@@ -1,5 +1,6 @@
 """What the commands print: in each shell, into a pipe, and beside other tools' variables."""
 
+import json
 import os
 import random
 import subprocess
@@ -11,6 +12,7 @@ from flash_attn_dist import RELEASE, VERSION, remedies
 from flash_attn_dist.formats.stamp import Stamp
 from flash_attn_dist.installed import Installed
 from flash_attn_dist.settings import Settings, current_values
+from tests.fetch.releases import ROOT, write_release
 
 ASSETS = "https://example.org/download/v1"
 
@@ -102,3 +104,22 @@ def test_a_reinstall_takes_the_very_wheel_that_was_installed():
     assert remedies.reinstall(wheel).endswith(f"--no-deps {ASSETS}/{file}`")
     compiled = Installed(VERSION, "87cu13", "py3-none-linux_x86_64", Stamp(ASSETS, {file: "0"}))
     assert remedies.reinstall(compiled).endswith(f"{ASSETS}/flash_attn-2.8.3%2B{RELEASE}.tar.gz`")
+
+
+def test_plan_says_when_an_install_would_take_a_prebuilt_wheel(cli, tmp_path):
+    wheel = write_release(tmp_path / "release")
+    mirror = {"FLASH_ATTN_WHEEL_URL": str(wheel.parent), "CUDA_HOME": str(tmp_path / "no cuda")}
+    shown = cli("plan", cwd=ROOT, **mirror).stdout
+    assert shown.startswith(f"An install compiles nothing: it takes the prebuilt {wheel.name}")
+    assert (
+        json.loads(cli("plan", "--json", cwd=ROOT, **mirror).stdout)["prebuilt"]["wheel"]
+        == wheel.name
+    )
+    cli("plan", cwd=ROOT, status=1, FLASH_ATTENTION_FORCE_BUILD="1", **mirror)
+    assert not (tmp_path / "cache/wheels").exists()
+
+
+def test_plan_says_why_it_would_not(cli, fake_cuda, tmp_path):
+    wheel = write_release(tmp_path / "release")
+    assert "from other sources" in cli("plan", FLASH_ATTN_WHEEL_URL=str(wheel.parent)).stdout
+    assert "An install would stop" in cli("plan", FLASH_ATTN_WHEEL_URL=str(tmp_path)).stdout

@@ -1,0 +1,160 @@
+"""How to install from a site with each tool. The site's page and docs/recipes.md show these, and
+the tests run them. SITE stands for the site's address.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from flash_attn_dist import INTERFACE_VERSION
+
+_INDEX = "--extra-index-url SITE/simple"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    title: str
+    text: str  # `code` is its only markup
+    commands: str = ""
+    files: tuple[tuple[str, str], ...] = ()  # a name, and the lines to add to that file
+    index: str = "simple"  # the folder that it needs
+
+
+def recipes(release: str) -> list[Recipe]:
+    return [*_commands(release), *_projects(), *_special_cases(release)]
+
+
+def _commands(release: str) -> list[Recipe]:
+    return [
+        Recipe(
+            "pip",
+            "This is for NVIDIA GPUs, with driver 525 or later. `-U` replaces an installed "
+            "flash-attn from PyPI. With `PIP_EXTRA_INDEX_URL=SITE/simple` set, every pip command "
+            "takes this flash-attn, also as a dependency.",
+            f"pip install -U flash-attn {_INDEX}",
+        ),
+        Recipe(
+            "uv pip",
+            "`-P` upgrades this package alone; uv's `-U` would upgrade torch too.",
+            f"uv pip install -P flash-attn flash-attn {_INDEX}",
+        ),
+        Recipe(
+            "AMD GPUs",
+            "This small wheel runs on the Triton of a ROCm torch 2.7 or later.",
+            f"pip install -U flash-attn --extra-index-url SITE/{release}/rocm",
+            index="rocm",
+        ),
+        Recipe(
+            "The FlashAttention-3 interface",
+            "An adapter adds it, on the same kernels.",
+            f"pip install -U flash-attn flash-attn-3 {_INDEX}",
+        ),
+        Recipe(
+            "The FlashAttention-4 interface",
+            "This adapter has an index of its own, so that it never replaces the real flash-attn-4 "
+            "unasked. Keep the whole version in the command.",
+            f"pip install flash-attn-4==4.0.0+{release} {_INDEX} "
+            f"--extra-index-url SITE/{release}/flash-attn-4",
+            index="flash-attn-4",
+        ),
+    ]
+
+
+def _projects() -> list[Recipe]:
+    pdm_source = (
+        '[[tool.pdm.source]]\nname = "flash-attn"\nurl = "SITE/simple"\n'
+        'include_packages = ["flash-attn", "flash-attn-3"]'
+    )
+    return [
+        Recipe(
+            "Requirements with hashes",
+            "The hashes cover the wheels of every platform.",
+            "uv pip compile --generate-hashes --emit-index-url requirements.in "
+            "-o requirements.txt\npip install --require-hashes -r requirements.txt",
+            (("requirements.in", f"{_INDEX}\nflash-attn"),),
+        ),
+        Recipe(
+            "uv add",
+            "`--index` saves the index in pyproject.toml. Do not mark it `explicit`: uv would then "
+            "lock PyPI's project wherever flash-attn is only a dependency of a dependency.",
+            "uv add flash-attn --index flash-attn=SITE/simple",
+        ),
+        Recipe(
+            "Poetry",
+            "Add flash-attn like this even where only a dependency needs it.",
+            "poetry source add --priority=explicit flash-attn SITE/simple\n"
+            "poetry add --source flash-attn flash-attn",
+        ),
+        Recipe(
+            "PDM",
+            "The source serves these two names and no others.",
+            "pdm add flash-attn",
+            (("pyproject.toml", pdm_source),),
+        ),
+        Recipe(
+            "pixi",
+            "The workspace needs Python among its conda dependencies.",
+            "pixi add --pypi flash-attn",
+            (("pixi.toml", '[pypi-options]\nextra-index-urls = ["SITE/simple"]'),),
+        ),
+        Recipe(
+            "Docker",
+            "The build needs no compiler, CUDA toolkit or GPU.",
+            files=(
+                (
+                    "Dockerfile",
+                    "FROM python:3.12-slim\nRUN pip install --no-cache-dir torch\n"
+                    f"RUN pip install --no-cache-dir -U flash-attn {_INDEX}",
+                ),
+            ),
+        ),
+    ]
+
+
+def _special_cases(release: str) -> list[Recipe]:
+    def for_transformer_engine(releases: str, version: str, remark: str = "") -> Recipe:
+        return Recipe(
+            f"Transformer Engine {releases}",
+            f"These releases ignore a flash-attn with a higher version.{remark}",
+            f"pip install flash-attn=={version} {_INDEX}",
+        )
+
+    return [
+        Recipe(
+            "An air gap",
+            "Run the first command on a connected machine with the same system and Python. Carry "
+            "the folder over, and run the second.",
+            f"pip download flash-attn {_INDEX} -d wheelhouse\n"
+            "pip install -U flash-attn --no-index --find-links wheelhouse",
+        ),
+        Recipe(
+            "A host with no folder index",
+            "Some hosts, such as an S3 bucket's own endpoint, do not answer a folder's address "
+            "with its index.html.",
+            "pip install -U flash-attn --find-links SITE/links.html",
+        ),
+        Recipe(
+            "A source build",
+            "Build flags do nothing to a wheel, so ask for the source. Keep the version: without "
+            "it, pip builds PyPI's project.",
+            f"FLASH_ATTENTION_FORCE_BUILD=1 pip install flash-attn=={INTERFACE_VERSION} "
+            f"--no-binary flash-attn --force-reinstall --no-deps --no-cache-dir {_INDEX}",
+        ),
+        Recipe(
+            "Overriding another pin",
+            "For a library that pins a version which the site does not offer. In a uv project, put "
+            "the same line in `tool.uv.override-dependencies`. pip has no overrides: install the "
+            "library with `--no-deps` there.",
+            f"uv pip install LIBRARY --override overrides.txt {_INDEX}",
+            (("overrides.txt", f"flash-attn>={INTERFACE_VERSION}"),),
+        ),
+        for_transformer_engine("2.15 to 2.18", "2.8.3", " From 2.19 on, no pin is needed."),
+        for_transformer_engine("2.10 to 2.14", "2.8.2"),
+        for_transformer_engine("2.6 to 2.9", "2.7.4.post1"),
+    ]
+
+
+def as_markdown(recipe: Recipe) -> str:
+    blocks = [f"In `{name}`:\n\n```\n{lines}\n```" for name, lines in recipe.files]
+    blocks += [f"```sh\n{recipe.commands}\n```"] if recipe.commands else []
+    return "\n\n".join([f"## {recipe.title}", recipe.text, *blocks])

@@ -1,0 +1,72 @@
+"""Each recipe, with the real tool. test_real_releases.py has the source build."""
+
+import re
+
+import pytest
+
+from flash_attn_dist import RELEASE
+from flash_attn_dist.site.recipes import as_markdown, recipes
+from tests.build.toy import REPOSITORY
+from tests.site.conftest import need
+
+RECIPES = {recipe.title: recipe for recipe in recipes(RELEASE)}
+PROJECT = '[project]\nname = "app"\nversion = "1"\nrequires-python = ">=3.10"\n'
+POETRY = (
+    '[tool.poetry]\npackage-mode = false\n[[tool.poetry.source]]\nname = "mirror"\nurl = "PYPI"\n'
+)
+PIXI = """[workspace]
+channels = ["conda-forge"]
+platforms = ["linux-64"]
+conda-pypi-map = {}
+[dependencies]
+python = "3.12.*"
+"""
+# A project as it is before the recipe.
+BEFORE = {
+    "uv add": {"pyproject.toml": PROJECT},
+    "Poetry": {"pyproject.toml": PROJECT + POETRY},
+    "PDM": {"pyproject.toml": PROJECT + "[tool.pdm]\ndistribution = false\n"},
+    "pixi": {"pixi.toml": PIXI},
+}
+VERSIONS = {
+    "The FlashAttention-4 interface": "2.8.3",
+    "Transformer Engine 2.15 to 2.18": "2.8.3",
+    "Transformer Engine 2.10 to 2.14": "2.8.2",
+    "Transformer Engine 2.6 to 2.9": "2.7.4.post1",
+}
+
+
+def follow(recipe, user, site_url, pypi_url=""):
+    def filled(text):
+        return text.replace("SITE", site_url).replace("PYPI", pypi_url)
+
+    files = dict(BEFORE.get(recipe.title, {}))
+    for name, lines in recipe.files:
+        files[name] = f"{files.get(name, '')}{lines}\n"
+    if "pixi.toml" in files:
+        files["pixi.toml"] += 'index-url = "PYPI"\n'
+        user.venv = user.folder / ".pixi/envs/default"
+    for name, text in files.items():
+        (user.folder / name).write_text(filled(text))
+    script = recipe.commands or "\n".join(re.findall(r"(?m)^RUN (.*)", files["Dockerfile"]))
+    need(re.search(r"(?m)^(?:\S+=\S+ )?(\S+)", script)[1])
+    return user.run(filled(script).replace("LIBRARY", "needs-263"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("title", [title for title in RECIPES if title != "A source build"])
+def test_recipe(user, site, pypi, title):
+    follow(RECIPES[title], user, site.url, pypi.url)
+    assert user.version() == f"{VERSIONS.get(title, '2.8.3.post99')}+{RELEASE}"
+    assert user.cuda == ("None" if title == "AMD GPUs" else "12")
+    for number in re.findall(r"FlashAttention-(\d)", title):
+        assert user.version(f"flash-attn-{number}").startswith(f"{number}.0.0+{RELEASE}")
+
+
+def test_the_docs_hold_the_recipes():
+    docs = (REPOSITORY / "docs/recipes.md").read_text(encoding="utf-8")
+    assert "\n\n".join(map(as_markdown, RECIPES.values())) in docs
+
+
+def test_the_readme_has_the_first_recipe():
+    assert RECIPES["pip"].commands in (REPOSITORY / "README.md").read_text(encoding="utf-8")
