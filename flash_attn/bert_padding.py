@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 
 __all__ = [
     "index_first_axis",
+    "index_first_axis_residual",
     "index_put_first_axis",
     "pad_input",
     "rearrange",
@@ -18,6 +19,11 @@ __all__ = [
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
     """The rows of `input` at `indices`."""
     return input.index_select(0, indices)
+
+
+def index_first_axis_residual(input: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows of `input` at `indices`, and `input` itself."""
+    return index_first_axis(input, indices), input
 
 
 def index_put_first_axis(values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:

@@ -1,4 +1,9 @@
-"""Markers that every part of the suite may use."""
+"""What every part of the suite may use."""
+
+import importlib
+from pathlib import Path
+
+import pytest
 
 
 def pytest_configure(config):
@@ -6,3 +11,13 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sanitize: a small sample to run under compute-sanitizer")
     config.addinivalue_line("markers", "leaves_hopper: hopper may hand these calls to portable")
     config.addinivalue_line("markers", "no_attention: uses a family's fixture, but runs no kernel")
+
+
+@pytest.fixture
+def cute(monkeypatch):
+    """`flash_attn.cute.interface`. An install puts that folder inside flash_attn's."""
+    import flash_attn
+
+    adapter = Path(__file__).parents[1] / "flash_attn_4_dist"
+    monkeypatch.setattr(flash_attn, "__path__", [*flash_attn.__path__, str(adapter)])
+    return importlib.import_module("flash_attn.cute.interface")

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, lru_cache
 from typing import cast
 
 import torch
@@ -55,10 +55,20 @@ def select(device: torch.device, dtype: torch.dtype) -> Backend:
     return _choose(device, dtype, epoch)
 
 
+def requested_backend() -> str:
+    """The name that `use_backend` gives, or else the setting."""
+    return _requested(epoch)
+
+
+@lru_cache(maxsize=1)
+def _requested(_epoch: object) -> str:
+    forced = list(_open_blocks.values())
+    return forced[-1] if forced else Settings().backend
+
+
 @cache
 def _choose(device: torch.device, dtype: torch.dtype, _epoch: object) -> Backend:
-    forced = list(_open_blocks.values())
-    name = forced[-1] if forced else Settings().backend
+    name = requested_backend()
     if name == "triton" and os.environ.get("TRITON_INTERPRET") == "1":
         return _triton()
     if name == "reference" or device.type != "cuda":

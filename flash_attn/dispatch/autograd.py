@@ -122,10 +122,10 @@ def _gradients(
         views = unpack(*gradients)
     dout = torch.zeros_like(out) if dout is None else dout
     delta = backward(request, Backprop(out, lse, dout, dlse, *views))
-    return None if sinks is None else _sinks_gradient(sinks, lse, delta), *gradients
+    return None if sinks is None else sinks_gradient(sinks, lse, delta), *gradients
 
 
-def _sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     """A sink is a key with a zero value, so its score's gradient is weight * (0 - delta)."""
     terms = (sinks.float()[:, None] - lse).exp() * delta
     terms = terms.where(lse.isfinite(), 0)  # rows outside every sequence

@@ -18,12 +18,17 @@ def gradient_buffers(qkv: _Three, given: _Buffers) -> _Three:
 
 
 def backward_into(
-    request: Request, dout: Tensor, out: Tensor, lse: Tensor, into: _Buffers
+    request: Request,
+    dout: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    into: _Buffers,
+    dlse: Tensor | None = None,
 ) -> Tensor:
     """Fill dq, dk and dv, and return delta."""
     gradients = gradient_buffers((request.q, request.k, request.v), into)
     with torch.no_grad():
-        return autograd.backward(request, Backprop(out, lse, dout, None, *gradients))
+        return autograd.backward(request, Backprop(out, lse, dout, dlse, *gradients))
 
 
 def deliver(result: Tensor, out: Tensor | None) -> Tensor:

@@ -41,6 +41,8 @@ def flash_attn_with_kvcache(
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
     return_softmax_lse: bool = False,
+    *,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """`flash_attn.flash_attn_with_kvcache`, with FP8, chunks and packed rows.
 
@@ -77,6 +79,7 @@ def flash_attn_with_kvcache(
         softcap=softcap,
         rotary_interleaved=rotary_interleaved,
         num_splits=num_splits,
+        s_aux=s_aux,
     )
     return (out, lse) if return_softmax_lse else out
 

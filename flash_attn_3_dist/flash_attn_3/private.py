@@ -1,5 +1,7 @@
 """The single passes, outside autograd."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from flash_attn.core.arguments import set_sequences
@@ -43,10 +45,18 @@ def _flash_attn_forward(
     num_splits: int = 1,
     pack_gqa: bool | None = None,
     sm_margin: int = 0,
+    *,
+    s_aux: Tensor | None = None,
+    out: Tensor | None = None,
+    window_size: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Returns (out, lse) and two empty tensors, in the places of the splits' partial results."""
+    """Returns (out, lse) and two empty tensors, in the places of the splits' partial results.
+
+    `out` and `window_size` are the spellings of FlashAttention 2.8.3's copy of this function.
+    """
+    window = (window_size_left, window_size_right) if window_size is None else window_size
     descales = q_descale, k_descale, v_descale
-    options = softmax_scale, causal, (window_size_left, window_size_right), attention_chunk, softcap
+    options = softmax_scale, causal, window, attention_chunk, softcap
     request = new_request((q, k, v), *options, descales, num_splits, qv)
     set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     request.seqused_q, request.seqused_k, request.leftpad_k = seqused_q, seqused_k, leftpad_k
@@ -54,8 +64,9 @@ def _flash_attn_forward(
     request.k_new, request.v_new, request.cu_seqlens_new = k_new, v_new, cu_seqlens_k_new
     request.rotary_cos, request.rotary_sin = rotary_cos, rotary_sin
     request.rotary_interleaved, request.rotary_positions = rotary_interleaved, seqlens_rotary
-    out, lse = infer(request)
-    return deliver(out, out_), lse, lse.new_empty(0), lse.new_empty(0)
+    request.sinks = s_aux
+    result, lse = infer(request)
+    return deliver(result, out_ if out is None else out), lse, lse.new_empty(0), lse.new_empty(0)
 
 
 def _flash_attn_backward(
@@ -81,10 +92,16 @@ def _flash_attn_backward(
     softcap: float = 0.0,
     deterministic: bool = False,
     sm_margin: int = 0,
+    *,
+    causal: bool = False,
+    window_size: Sequence[int] | None = None,
 ) -> Tensor:
-    """Fills dq, dk and dv; returns softmax_d. `sequed` is how callers spell `seqused` here."""
-    window = window_size_left, window_size_right
-    request = new_request((q, k, v), softmax_scale, is_causal, window, 0, softcap)
+    """Fills dq, dk and dv; returns softmax_d. `sequed` is how callers spell `seqused` here.
+
+    `causal` and `window_size` are the spellings of FlashAttention 2.8.3's copy of this function.
+    """
+    window = (window_size_left, window_size_right) if window_size is None else window_size
+    request = new_request((q, k, v), softmax_scale, is_causal or causal, window, 0, softcap)
     set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     request.seqused_q, request.seqused_k, request.deterministic = sequed_q, sequed_k, deterministic
     return backward_into(request, dout, out, softmax_lse, (dq, dk, dv))

@@ -30,6 +30,8 @@ def flash_attn_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """`flash_attn.flash_attn_func`, with FP8 and chunks in place of dropout and ALiBi.
 
@@ -43,7 +45,7 @@ def flash_attn_func(
     descales = q_descale, k_descale, v_descale
     options = softmax_scale, causal, window_size, attention_chunk, softcap
     request = new_request((q, k, v), *options, descales, num_splits, qv)
-    return _result(request, deterministic, return_attn_probs)
+    return _result(request, s_aux, deterministic, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -60,12 +62,14 @@ def flash_attn_qkvpacked_func(
     num_heads_q: int | None = None,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """qkv is (batch, seqlen, 3, heads, dim), or (batch, seqlen, num_heads_q + 2 kv_heads, dim)."""
     views, packing = packed_qkv(qkv, num_heads_q)
     options = softmax_scale, causal, window_size, attention_chunk, softcap
     request = new_request(views, *options, (q_descale, k_descale, v_descale))
-    return _result(request, deterministic, return_attn_probs, packing)
+    return _result(request, s_aux, deterministic, return_attn_probs, packing)
 
 
 def flash_attn_varlen_func(
@@ -92,6 +96,8 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     sm_margin: int = 0,
     return_attn_probs: bool = False,
+    *,
+    s_aux: Tensor | None = None,
 ) -> Any:
     """Packed sequences, of which only the first `seqused_q` and `seqused_k` rows count."""
     descales = q_descale, k_descale, v_descale
@@ -99,12 +105,16 @@ def flash_attn_varlen_func(
     request = new_request((q, k, v), *options, descales, num_splits, qv)
     set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     request.seqused_q, request.seqused_k = seqused_q, seqused_k
-    return _result(request, deterministic, return_attn_probs)
+    return _result(request, s_aux, deterministic, return_attn_probs)
 
 
 def _result(
-    request: Request, deterministic: bool, wants_lse: bool, packing: Packing | None = None
+    request: Request,
+    sinks: Tensor | None,
+    deterministic: bool,
+    wants_lse: bool,
+    packing: Packing | None = None,
 ) -> Any:
-    request.deterministic = deterministic
+    request.sinks, request.deterministic = sinks, deterministic
     out, lse = attend(request, wants_lse, packing)
     return (out, lse) if wants_lse else out

@@ -170,3 +170,28 @@ def test_nothing_that_changes_results_is_ignored(message, options):
     q = torch.zeros(1, 5, 2, 16)
     with pytest.raises(RuntimeError, match=message):
         fa3.flash_attn_func(q, q, q, **options)
+
+
+def test_sinks_in_every_function(on_device):
+    qkv, sinks = on_device.randn(1, 90, 3, 4, 64), on_device.randn(4, dtype=torch.float32) + 3
+    (q, k, v), cu = qkv.unbind(2), on_device.ints([0, 90])
+    call = partial(fa3.flash_attn_func, return_attn_probs=True)
+    assert_same_training({"q": q, "k": k, "v": v, "s_aux": sinks}, call, define)
+    for out in (
+        fa3.flash_attn_qkvpacked_func(qkv, s_aux=sinks),
+        fa3.flash_attn_varlen_func(q[0], k[0], v[0], cu, cu, 90, 90, s_aux=sinks)[None],
+        fa3.flash_attn_with_kvcache(q, k, v, s_aux=sinks),
+    ):
+        assert_close(out, define(q, k, v, sinks)[0])
+
+
+def test_spellings_of_the_2_8_3_tag(on_device):
+    *qkv, dout, out, dq, dk, dv = on_device.randn(8, 1, 90, 2, 64)
+    mask = {"causal": True, "window_size": (30, 30)}
+    filled, lse, *_ = fa3._flash_attn_forward(*qkv, out=out, **mask)
+    fa3._flash_attn_backward(dout, *qkv, out, lse, dq=dq, dk=dk, dv=dv, **mask)
+    wanted, pull_back = torch.func.vjp(lambda *x: define(*x, **mask)[0], *(x.double() for x in qkv))
+    assert filled is out
+    assert_close(out, wanted)
+    for got, gradient in zip((dq, dk, dv), pull_back(dout.double()), strict=True):
+        assert_gradient_close(got, gradient)

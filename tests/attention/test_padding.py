@@ -1,7 +1,12 @@
 import pytest
 import torch
 
-from flash_attn.bert_padding import pad_input, unpad_input, unpad_input_for_concatenated_sequences
+from flash_attn.bert_padding import (
+    index_first_axis_residual,
+    pad_input,
+    unpad_input,
+    unpad_input_for_concatenated_sequences,
+)
 
 STATES = torch.arange(1.0, 13).view(3, 4, 1)
 MASK = torch.tensor([[1, 1, 0, 0], [0, 0, 0, 0], [0, 1, 1, 1]])
@@ -31,3 +36,11 @@ def test_concatenated_sequences():
     assert packed.flatten().tolist() == [1, 2, 3, 9, 10, 11, 12]
     assert (cu_seqlens.tolist(), longest) == ([0, 1, 3, 7], 4)
     assert unpad_input_for_concatenated_sequences(STATES, 0 * lengths)[3] == 0
+
+
+def test_rows_with_their_source():
+    states = STATES.clone().requires_grad_()
+    rows, source = index_first_axis_residual(states, torch.tensor([2, 0]))
+    assert torch.equal(rows, STATES[[2, 0]]) and torch.equal(source, STATES)
+    (rows.sum() + 10 * source.sum()).backward()
+    assert states.grad[:, 0, 0].tolist() == [11, 10, 11]

@@ -7,6 +7,7 @@ import pytest
 DISTRIBUTIONS = {
     "flash_attn": ("2.8.3", "flash_attn"),
     "flash_attn_3": ("3.0.0", "flash_attn_interface"),
+    "flash_attn_4": ("4.0.0", "flash_attn"),
 }
 
 
@@ -25,11 +26,11 @@ def installed(tmp_path_factory):
 
 
 @pytest.fixture
-def transformers(monkeypatch):
+def transformers(monkeypatch, cute):
     """The library, without its rule that flash attention needs a GPU."""
     module = pytest.importorskip("transformers")
     checks = module.utils.import_utils
     monkeypatch.setattr(checks, "is_torch_cuda_available", lambda: True)
-    for check in (checks.is_flash_attn_2_available, checks.is_flash_attn_3_available):
-        check.cache_clear()
+    for version in (2, 3, 4):
+        getattr(checks, f"is_flash_attn_{version}_available").cache_clear()
     return module

@@ -19,23 +19,30 @@ MODELS = {
     "llama": {},
     "mistral": {"sliding_window": 20},
     "gemma2": {"sliding_window": 20, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 64},
+    "gpt_oss": {"sliding_window": 20, "num_local_experts": 2, "num_experts_per_tok": 2},
 }
 LENGTHS = [150, 61, 9]
 
 
-@pytest.fixture(params=["flash_attention_2", "flash_attention_3"])
+@pytest.fixture(params=["flash_attention_2", "flash_attention_3", "flash_attention_4"])
 def implementation(request):
     return request.param
 
 
 @pytest.fixture(params=MODELS)
 def models(request, transformers, implementation, on_device):
+    if request.param == "gpt_oss" and implementation != "flash_attention_4":
+        pytest.skip("transformers allows gpt-oss no other local implementation")
+
     def build(attention, dtype):
         config = transformers.AutoConfig.for_model(request.param, **SIZE, **MODELS[request.param])
         options = {"attn_implementation": attention, "dtype": dtype}
         return transformers.AutoModelForCausalLM.from_config(config, **options).to(on_device.device)
 
     ours, eager = build(implementation, torch.bfloat16), build("eager", torch.float32)
+    for name, parameter in ours.named_parameters():
+        if name.endswith("sinks"):  # large enough to take much of each row's weight
+            torch.nn.init.uniform_(parameter, 1, 4)
     eager.load_state_dict(ours.state_dict())
     return ours, eager
 
@@ -61,7 +68,9 @@ def test_training(models, on_device, batch):
     assert_near(logits, wanted)
     for result in (logits, wanted):
         torch.nn.functional.cross_entropy(result.float(), tokens[mask].roll(-1)).backward()
-    assert_near(*(model.model.layers[0].self_attn.k_proj.weight.grad for model in models))
+    for name, parameter in ours.named_parameters():
+        if name.endswith(("0.self_attn.k_proj.weight", "sinks")):
+            assert_near(parameter.grad, eager.get_parameter(name).grad)
     assert [kernel.direction for kernel in on_device.kernels] == 2 * ["forward"] + 2 * ["backward"]
 
 

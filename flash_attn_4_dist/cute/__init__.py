@@ -1,0 +1,8 @@
+"""FlashAttention-4's interface, as an adapter over `flash_attn`."""
+
+from .interface import flash_attn_func, flash_attn_varlen_func
+
+# The level of the interface. The release is in the package's metadata.
+__version__ = "4.0.0"
+
+__all__ = ["flash_attn_func", "flash_attn_varlen_func"]

@@ -1,0 +1,140 @@
+"""The single passes, outside autograd, and what else ring attention and its kin import."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flash_attn.core.arguments import set_sequences
+from flash_attn.core.checks import MAX_HEAD_DIM
+from flash_attn.dispatch.attend import infer
+from flash_attn.dispatch.autograd import sinks_gradient
+from flash_attn.dispatch.passes import backward_into, deliver, gradient_buffers
+from flash_attn.ops import combine
+
+from .options import new_request, refuse
+
+
+def _validate_head_dims(
+    head_dim: int, head_dim_v: int, compute_capability: int, alignment: int
+) -> None:
+    """Raises AssertionError, which is what callers catch. Every GPU serves the same sizes."""
+    if not all(0 < size <= MAX_HEAD_DIM for size in (head_dim, head_dim_v)):
+        raise AssertionError(
+            f"head sizes must be from 1 to {MAX_HEAD_DIM}, not {head_dim} and {head_dim_v}"
+        )
+
+
+def _flash_attn_fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
+    min_seqlen_k: int | None = None,
+    page_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    softcap: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    learnable_sink: Tensor | None = None,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    score_mod: object = None,
+    mask_mod: object = None,
+    block_sparse_tensors: object = None,
+    aux_tensors: object = None,
+    gather_kv_indices: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+    lse: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+) -> tuple[Tensor, Tensor, None, None]:
+    """Returns (out, lse, None, None), and always computes the LSE."""
+    refuse(
+        score_mod=score_mod,
+        mask_mod=mask_mod,
+        block_sparse_tensors=block_sparse_tensors,
+        gather_kv_indices=gather_kv_indices,
+    )
+    window = window_size_left, window_size_right
+    options = softmax_scale, causal, window, softcap, learnable_sink, num_splits
+    request = new_request((q, k, v), *options, qv)
+    set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    request.seqused_q, request.seqused_k, request.page_table = seqused_q, seqused_k, page_table
+    request.q_descale, request.k_descale, request.v_descale = q_descale, k_descale, v_descale
+    results = infer(request)
+    return deliver(results[0], out), deliver(results[1], lse), None, None
+
+
+def _flash_attn_bwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    dout: Tensor,
+    lse: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    softcap: float | None = 0.0,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    pack_gqa: bool | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
+    score_mod: object = None,
+    score_mod_bwd: object = None,
+    mask_mod: object = None,
+    block_sparse_tensors: object = None,
+    aux_tensors: object = None,
+    deterministic: bool = False,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    dlse: Tensor | None = None,
+    learnable_sink: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Returns dq, dk and dv, in the given buffers if any; then the sinks' gradient, if any."""
+    refuse(
+        score_mod=score_mod,
+        score_mod_bwd=score_mod_bwd,
+        mask_mod=mask_mod,
+        block_sparse_tensors=block_sparse_tensors,
+    )
+    window = window_size_left, window_size_right
+    request = new_request((q, k, v), softmax_scale, causal, window, softcap, learnable_sink)
+    set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    request.seqused_q, request.seqused_k = seqused_q, seqused_k
+    request.deterministic = deterministic
+    gradients = gradient_buffers((q, k, v), (dq, dk, dv))
+    delta = backward_into(request, dout, out, lse, gradients, dlse)
+    if learnable_sink is None:
+        return gradients
+    return *gradients, sinks_gradient(learnable_sink.detach(), lse.detach(), delta)
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    cu_seqlens: Tensor | None = None,
+    seqused: Tensor | None = None,
+    virtual_batch_idx: Tensor | None = None,
+    return_lse: bool = True,
+) -> tuple[Tensor, Any]:
+    """FlashAttention-3's. It merges every row, so it ignores what tells the sequences apart."""
+    out, lse = combine.flash_attn_combine(out_partial, lse_partial, out, out_dtype)
+    return out, lse if return_lse else None

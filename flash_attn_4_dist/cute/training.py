@@ -1,0 +1,105 @@
+"""The differentiable functions. Each returns (out, lse); without `return_lse`, lse may be None."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from flash_attn.core.arguments import set_sequences
+from flash_attn.core.request import Request
+from flash_attn.dispatch.attend import attend
+
+from .options import new_request, refuse
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int | None] = (None, None),
+    learnable_sink: Tensor | None = None,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    score_mod: object = None,
+    score_mod_bwd: object = None,
+    mask_mod: object = None,
+    aux_tensors: object = None,
+    aux_scalars: object = None,
+    block_sparse_tensors: object = None,
+    block_sparse_tensors_bwd: object = None,
+    return_lse: bool = False,
+) -> tuple[Tensor, Any]:
+    """`flash_attn.flash_attn_func` without dropout and ALiBi. `learnable_sink` is its `s_aux`."""
+    refuse(
+        score_mod=score_mod,
+        score_mod_bwd=score_mod_bwd,
+        mask_mod=mask_mod,
+        block_sparse_tensors=block_sparse_tensors,
+        block_sparse_tensors_bwd=block_sparse_tensors_bwd,
+        gather_kv_indices=gather_kv_indices,
+    )
+    options = softmax_scale, causal, window_size, softcap, learnable_sink, num_splits
+    return _result(new_request((q, k, v), *options, qv), deterministic, return_lse)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    qv: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    max_seqlen_q: int | Tensor | None = None,
+    max_seqlen_k: int | Tensor | None = None,
+    min_seqlen_k: int | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    gather_kv_indices: Tensor | None = None,
+    page_table: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int | None] = (None, None),
+    learnable_sink: Tensor | None = None,
+    softcap: float = 0.0,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    deterministic: bool = False,
+    score_mod: object = None,
+    score_mod_bwd: object = None,
+    mask_mod: object = None,
+    block_sparse_tensors: object = None,
+    aux_tensors: object = None,
+    aux_scalars: object = None,
+    return_lse: bool = False,
+    scheduler_metadata: object = None,
+    seqlen_k_per_split: int | None = None,
+    disable_scheduler_metadata: bool = False,
+) -> tuple[Tensor, Any]:
+    """The queries and the keys are each packed (`cu_seqlens_`) or padded, independently.
+
+    Only the first `seqused_` rows of a sequence count. With `page_table` (batch, pages), k and v
+    are (pages, page_size, kv_heads, dim).
+    """
+    refuse(
+        score_mod=score_mod,
+        score_mod_bwd=score_mod_bwd,
+        mask_mod=mask_mod,
+        block_sparse_tensors=block_sparse_tensors,
+        gather_kv_indices=gather_kv_indices,
+    )
+    options = softmax_scale, causal, window_size, softcap, learnable_sink, num_splits
+    request = new_request((q, k, v), *options, qv)
+    set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    request.seqused_q, request.seqused_k, request.page_table = seqused_q, seqused_k, page_table
+    return _result(request, deterministic, return_lse)
+
+
+def _result(request: Request, deterministic: bool, wants_lse: bool) -> tuple[Tensor, Any]:
+    request.deterministic = deterministic
+    return attend(request, wants_lse)

@@ -1,0 +1,125 @@
+"""FlashAttention-4's interface."""
+
+import math
+from functools import partial
+
+import pytest
+import torch
+
+from tests.attention.definition import (
+    assert_close,
+    assert_gradient_close,
+    assert_same_forward,
+    assert_same_training,
+    attention,
+    offsets,
+    packed_attention,
+    rows_of,
+)
+
+define = partial(attention, blind=-math.inf)
+
+
+@pytest.mark.parametrize(
+    ("given", "causal", "meant"),
+    [
+        ((None, None), False, (-1, -1)),
+        ((-1, -1), False, (-1, -1)),
+        ((-1, -1), True, (-1, 0)),
+        ((-1, 0), False, (-1, -1)),
+        ((20, None), False, (20, -1)),
+        ((None, 0), False, (-1, 0)),
+        ((20, -1), True, (20, 0)),
+        ((0, 7), False, (0, 7)),
+    ],
+    ids=str,
+)
+def test_windows(cute, on_device, given, causal, meant):
+    q, (k, v) = on_device.randn(2, 150, 4, 64), on_device.randn(2, 2, 130, 2, 64)
+    got = cute.flash_attn_func(q, k, v, causal=causal, window_size=given, return_lse=True)
+    assert_same_forward(got, define(q, k, v, window_size=meant))
+
+
+def test_sinks_and_the_lse_have_gradients(cute, on_device):
+    inputs = dict(zip("qkv", on_device.randn(3, 2, 150, 4, 64), strict=True))
+    options = {"causal": True, "softcap": 5.0, "softmax_scale": 0.2}
+    assert_same_training(
+        inputs | {"s_aux": on_device.randn(4) + 3},
+        lambda q, k, v, s_aux: cute.flash_attn_func(q, k, v, learnable_sink=s_aux, **options),
+        partial(define, **options),
+        through_lse=True,
+    )
+    assert cute.flash_attn_func(**inputs)[1] is None
+
+
+@pytest.mark.parametrize("keys", ["packed", "padded", "paged"])
+@pytest.mark.parametrize("queries", ["packed", "padded"])
+def test_each_side_has_its_own_layout(cute, on_device, queries, keys):
+    on, used_q, used_k = on_device, [5, 1, 0], [64, 9, 30]
+    q, (k, v) = on.randn(3 * 8, 4, 64), on.randn(2, 3 * 64, 2, 64)
+    rows = rows_of([8] * 3, used_q), rows_of([64] * 3, used_k)
+    wanted = packed_attention(q, k, v, *rows, blind=-math.inf, causal=True)[0]
+    options = {"seqused_q": on.ints(used_q), "seqused_k": on.ints(used_k), "causal": True}
+    if queries == "packed":
+        options["cu_seqlens_q"] = on.ints(offsets([8] * 3))
+    else:
+        q = q.view(3, 8, 4, 64)
+    if keys == "packed":
+        options["cu_seqlens_k"] = on.ints(offsets([64] * 3))
+    elif keys == "padded":
+        k, v = (x.view(3, 64, 2, 64) for x in (k, v))
+    else:
+        k, v = (x.view(12, 16, 2, 64).flip(0) for x in (k, v))
+        options["page_table"] = on.ints(range(11, -1, -1)).view(3, 4)
+    assert_close(cute.flash_attn_varlen_func(q, k, v, **options)[0].view_as(wanted), wanted)
+
+
+def test_single_passes_make_ring_attention(cute, on_device):
+    q, k, v, dout, buffer = on_device.randn(5, 2, 128, 2, 64)
+    blocks = list(zip(k.chunk(2, 1), v.chunk(2, 1), strict=True))
+    outs, lses, *nones = zip(*(cute._flash_attn_fwd(q, *kv) for kv in blocks), strict=True)
+    out, lse = cute.flash_attn_combine(torch.stack(outs), torch.stack(lses).mT)
+    wanted, pull_back = torch.func.vjp(define, q.double(), k.double(), v.double())
+    assert nones == [(None, None)] * 2
+    assert_close(out, wanted[0], roundings=2)
+    dlse, dk = torch.randn_like(lse.mT), buffer[:, :64]
+    gradients = cute._flash_attn_bwd(q, *blocks[0], out, dout, lse.mT, dk=dk, dlse=dlse)
+    assert gradients[1] is dk and len(gradients) == 3
+    assert_gradient_close(dk, pull_back((dout.double(), dlse.double()))[1][:, :64])
+
+
+def test_single_passes_fill_buffers_and_serve_sinks(cute, on_device):
+    *qkv, dout, out = on_device.randn(5, 1, 100, 2, 64)
+    sinks, lse = on_device.randn(2, dtype=torch.float32) + 3, out.new_empty(1, 2, 100).float()
+    options = {"window_size_left": 30, "window_size_right": 2, "learnable_sink": sinks}
+    cute._flash_attn_fwd(*qkv, out=out, lse=lse, **options)
+    exact = [x.double().requires_grad_() for x in (*qkv, sinks)]
+    wanted = define(*exact, window_size=(30, 2))
+    assert_same_forward((out, lse), wanted)
+    got = cute._flash_attn_bwd(*qkv, out, dout, lse, **options)
+    gradients = torch.autograd.grad(wanted[0], exact, dout)
+    for name, ours, gradient in zip((*"qkv", "s_aux"), got, gradients, strict=True):
+        assert_gradient_close(ours.to(out.dtype), gradient, name)
+
+
+@pytest.mark.parametrize(
+    "name", ["score_mod", "score_mod_bwd", "mask_mod", "block_sparse_tensors", "gather_kv_indices"]
+)
+def test_refusals_name_the_argument(cute, name):
+    q = torch.zeros(1, 4, 1, 8)
+    for function in (cute.flash_attn_func, cute.flash_attn_varlen_func):
+        with pytest.raises(RuntimeError, match=f"(?s)does not support {name}\n.*fix: "):
+            function(q, q, q, **{name: print})
+
+
+@pytest.mark.parametrize("window", [(5, -1), (-1, 5), (None, -1)], ids=str)
+def test_a_window_beside_the_query_is_refused(cute, window):
+    q = torch.zeros(1, 4, 1, 8)
+    with pytest.raises(RuntimeError, match="use None, not -1"):
+        cute.flash_attn_func(q, q, q, window_size=window)
+
+
+def test_head_sizes(cute):
+    cute._validate_head_dims(192, 128, 9, 8)
+    with pytest.raises(AssertionError, match="from 1 to"):
+        cute._validate_head_dims(1024, 64, 9, 8)
