@@ -1,6 +1,7 @@
 """What every part of the suite may use."""
 
 import importlib
+import os
 from pathlib import Path
 
 import pytest
@@ -21,3 +22,15 @@ def cute(monkeypatch):
     adapter = Path(__file__).parents[1] / "flash_attn_4_dist"
     monkeypatch.setattr(flash_attn, "__path__", [*flash_attn.__path__, str(adapter)])
     return importlib.import_module("flash_attn.cute.interface")
+
+
+@pytest.fixture(scope="session")
+def provided():
+    """Gives the folder in a variable that scripts/test sets."""
+
+    def provided(variable):
+        if variable not in os.environ:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{variable} is not set")
+        return Path(os.environ[variable])
+
+    return provided

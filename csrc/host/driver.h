@@ -14,7 +14,6 @@ enum Result : int {
   kInvalidContext = 201,
   kNoBinaryForGpu = 209,
   kUnsupportedPtxVersion = 222,
-  kNotFound = 500,
 };
 
 enum DeviceAttribute : int {

@@ -2,7 +2,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -68,15 +67,3 @@ def cli(run, toy):
         return run(sys.executable, "-m", "flash_attn_dist", *arguments, cwd=cwd, **options)
 
     return cli
-
-
-@pytest.fixture
-def provided():
-    """Gives the folder in a variable that scripts/test sets."""
-
-    def provided(variable):
-        if variable not in os.environ:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{variable} is not set")
-        return Path(os.environ[variable])
-
-    return provided

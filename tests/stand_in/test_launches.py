@@ -1,0 +1,112 @@
+"""The real library takes thousands of seeded calls as each GPU."""
+
+from functools import cache
+
+import pytest
+
+from flash_attn_dist.settings import DISABLE_PREFIX
+from tests.stand_in import workspace
+from tests.stand_in.calls import AUTO, ELEMENTS, HOPPER, PORTABLE_99K, STREAM, make_call
+from tests.stand_in.conftest import SLIM_FLAGS
+from tests.stand_in.cubins import kernels_by_target, kernels_for
+from tests.stand_in.gpus import GPUS
+from tests.stand_in.harness import INVALID, NOT_BUILT, OK
+
+pytestmark = pytest.mark.slow
+
+RESERVED_SHARED_BYTES = 1024  # from sm_90 on, cuobjdump counts what the driver keeps for a block
+
+
+@cache
+def seeded_calls():
+    return [make_call(seed) for seed in range(3000)]
+
+
+def as_any_gpu(full, gpu):
+    """Plans depend on the table of kernels alone, so sm_90's cubins can stand for this GPU's."""
+    return full.run(gpu, seeded_calls(), any_cubin=True)
+
+
+def needs_hopper(call):
+    return call["family"] == HOPPER or call["element"] == ELEMENTS["e4m3"]
+
+
+def only_portable_serves(call):
+    modified = call["alibi_slopes"] or call["dropout"] or call["scale"] <= 0
+    return bool(modified or (call["page_table"] and call["leftpad_k"]))
+
+
+def is_servable(call, gpu):
+    if needs_hopper(call) and gpu.sm != 90:
+        return False
+    on_hopper = call["family"] in (AUTO, HOPPER) and not only_portable_serves(call)
+    return on_hopper or call["element"] != ELEMENTS["e4m3"]
+
+
+def check_plan(outcome, gpu):
+    call = outcome.call
+    assert outcome.status == outcome.plan_status, outcome.message
+    assert outcome.status == (OK if is_servable(call, gpu) else INVALID), outcome.message
+    if outcome.status != OK:
+        assert "hopper" in outcome.message and not outcome.events
+        return
+    assert outcome.kernel in [launch.kernel for launch in outcome.launches]
+    assert {event.stream for event in outcome.events} == {STREAM}
+    assert list(workspace.faults(outcome)) == []
+    if call["family"] == PORTABLE_99K:
+        assert max(launch.shared_bytes for launch in outcome.launches) <= 99 * 1024
+    if gpu.sm == 90 and call["family"] == AUTO and not only_portable_serves(call):
+        assert outcome.family == "hopper" or "decode" in outcome.kernel
+
+
+def check_resources(launch, resources, gpu):
+    assert launch.symbol in resources, f"this GPU has no cubin of {launch.kernel}"
+    used = resources[launch.symbol]
+    assert -(-launch.threads // 32) * 32 * (-(-used.registers // 8) * 8) <= 65536
+    static = used.static_shared_bytes - (RESERVED_SHARED_BYTES if gpu.sm >= 90 else 0)
+    assert launch.shared_bytes + max(static, 0) <= gpu.shared_kib * 1024
+    assert not launch.pdl or gpu.sm >= 90
+
+
+def check_against_full(outcome, planned, built):
+    """Row 33: a flag refuses only the calls whose kernels it removed, and changes no other."""
+    if {launch.kernel for launch in planned.launches} <= built:
+        assert outcome == planned
+    else:
+        assert (outcome.plan_status, outcome.status, outcome.events) == (NOT_BUILT, NOT_BUILT, [])
+        named = outcome.message.partition("made with ")[2].split(" and ")
+        assert set(named) <= {DISABLE_PREFIX + flag for flag in SLIM_FLAGS}
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_every_plan_fits_and_row_33_only_a_missing_kernel_refuses_a_call(full, slim, name):
+    gpu, built = GPUS[name], set(slim.names.values())
+    resources = kernels_for(slim.library, gpu.sm)
+    outcomes = slim.run(gpu, seeded_calls())
+    for planned, outcome in zip(as_any_gpu(full, gpu), outcomes, strict=True):
+        try:
+            check_plan(planned, gpu)
+            check_against_full(outcome, planned, built)
+            for launch in outcome.launches:
+                check_resources(launch, resources, gpu)
+        except AssertionError as error:
+            raise AssertionError(f"{planned.call.name}: see python -m tests.stand_in -h") from error
+    assert any(outcome.status == OK and outcome.call["softcap"] for outcome in outcomes)
+
+
+def test_every_kernel_is_reached_and_fits_an_h100(full):
+    gpu = GPUS["H100"]
+    launches = {k.symbol: k for o in full.run(gpu, seeded_calls()) for k in o.launches}
+    resources = kernels_for(full.library, gpu.sm)
+    for launch in launches.values():
+        check_resources(launch, resources, gpu)
+    for other in ("A100", "RTX4090"):
+        launches |= {k.symbol: k for o in as_any_gpu(full, GPUS[other]) for k in o.launches}
+    assert sorted(full.names[symbol] for symbol in full.names.keys() - launches) == []
+
+
+def test_the_table_lists_what_the_cubins_hold(full, slim):
+    for harness in (full, slim):
+        by_target = kernels_by_target(harness.library)
+        assert set().union(*by_target.values()) == set(harness.names)
+        assert len(set(harness.names.values())) == len(harness.names)

@@ -1,0 +1,105 @@
+"""How much memory the kernels address through each pointer that may lie in the workspace."""
+
+import itertools
+
+from tests.stand_in.harness import Memset
+from tests.stand_in.script import BASE
+
+
+def _tensor(p, name):
+    """Of q's shape."""
+    batches = 1 if p["problem.queries.offsets"] else p["problem.batch"]
+    counts = {"batch": batches, "row": p["problem.queries.rows"], "head": p["problem.heads"]}
+    return max(count * p[f"{name}.{axis}_stride"] for axis, count in counts.items())
+
+
+def _sum(p, name, of_keys):
+    heads = p["problem.kv_heads" if of_keys else "problem.heads"]
+    return 4 * heads * p[f"{name}.rows"] * p[f"{name}.width"]
+
+
+def _partials(p):
+    return 4 * p["partials.splits"] * p["partials.rows"]
+
+
+def _statistics(p):
+    return 4 * p["problem.heads"] * p["scratch.stats_rows"]
+
+
+# In bytes, from the fields of the launch's parameters.
+EXTENTS = {
+    "": lambda p: 4,  # a counter that is a parameter of its own
+    "schedule.counter": lambda p: 4,
+    "partials.out": lambda p: _partials(p) * p["problem.value_dim"],
+    "partials.lse": _partials,
+    "partials.counts": lambda p: 4 * p["partials.rows"],
+    "transposed_v.data": lambda p: p["problem.kv_heads"] * p["transposed_v.head_stride"],
+    "rotated_q.data": lambda p: _tensor(p, "rotated_q"),
+    "problem.q.data": lambda p: _tensor(p, "problem.q"),
+    "scratch.counters": lambda p: 8,
+    "scratch.lse": _statistics,
+    "scratch.minus_delta": _statistics,
+    "scratch.dq.data": lambda p: _sum(p, "scratch.dq", of_keys=False),
+    "scratch.dk.data": lambda p: _sum(p, "scratch.dk", of_keys=True),
+    "scratch.dv.data": lambda p: _sum(p, "scratch.dv", of_keys=True),
+    "from.data": lambda p: _sum(p, "from", p["of_keys"]),
+}
+
+
+def _padded_rows(call, axis, granule):
+    """Of all sequences, each in whole granules."""
+    offsets = call[f"cu_seqlens_{axis}"]
+    packed = offsets and [end - start for start, end in itertools.pairwise(offsets.values)]
+    lengths = packed or [call[f"{axis}_rows"]] * call["batch"]
+    return sum(-(-length // granule) * granule for length in lengths)
+
+
+def _least_sizes(call):
+    """For a pointer, the fields that give its array's shape, and what the call needs of them."""
+    query_rows = call["q_rows"] * (1 if call["cu_seqlens_q"] else call["batch"])
+    sums = {"dq": ("q", "head_dim"), "dk": ("k", "head_dim"), "dv": ("k", "value_dim")}
+    return {
+        "partials.out": {"partials.rows": query_rows * call["heads"]},
+        "scratch.lse": {"scratch.stats_rows": _padded_rows(call, "q", 128)},
+        **{
+            f"scratch.{name}.data": {
+                f"scratch.{name}.rows": _padded_rows(call, axis, 16),
+                f"scratch.{name}.width": call[width],
+            }
+            for name, (axis, width) in sums.items()
+        },
+    }
+
+
+def faults(outcome):
+    """Every address must lie in a caller's buffer, or in a part of the workspace of its own."""
+    call, parts, least = outcome.call, {}, _least_sizes(outcome.call)
+
+    def claim(name, address, extent):
+        offset = address - BASE
+        if offset >= call.end:
+            start = offset - call.end
+            parts[start] = max(parts.get(start, (0, "")), (start + extent(), name))
+        elif not any(0 <= offset - buffer.offset < buffer.bytes for buffer in call.buffers):
+            yield f"{name} points at none of the call's memory"
+
+    for event in outcome.events:
+        if isinstance(event, Memset):
+            yield from claim("a memset", event.address, lambda event=event: event.bytes)
+            continue
+        p = {name: value for parameter in event.parameters for name, value in parameter.items()}
+        for name in filter(p.get, event.pointers):
+            if name.endswith("opaque[0]"):  # a tensor map has no end; another pointer tells it
+                yield from claim(name, p[name], lambda: 1)
+            elif name not in EXTENTS and p[name] - BASE >= call.end:
+                yield f"{name} is in the workspace: add its extent to {__name__}"
+            else:
+                yield from claim(name, p[name], lambda name=name, p=p: EXTENTS[name](p))
+            for size, needed in least.get(name, {}).items():
+                if p[size] < needed:
+                    yield f"{size} is {p[size]}, and the sequences need {needed}"
+
+    for start, (end, name) in parts.items():
+        later = (other for other in parts if other > start and other % 256 == 0)
+        if end > min((*later, outcome.workspace_bytes)):
+            yield f"{name} reaches from {start} to {end}, beyond its part of the workspace"
