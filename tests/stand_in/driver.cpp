@@ -3,9 +3,9 @@
 #include "host/driver.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstring>
 #include <map>
-#include <sstream>
 #include <string>
 #include <vector>
 
@@ -40,13 +40,20 @@ namespace {
 struct Gpu {
   int sm = 90, multiprocessors = 132, shared_bytes = 227 * 1024, l2_bytes = 50 << 20;
   int driver_version = 13000;
-  bool any_cubin = false;  // takes plain cubins of any architecture, as if they were built for it
+  int any_cubin = 0;  // takes plain cubins of any architecture, as if they were built for it
 } gpu;
 
 OpaqueContext primary[] = {{0, "primary0"}, {1, "primary1"}}, own[] = {{0, "own0"}, {1, "own1"}};
 std::vector<Context> stack;  // of the one thread that tests use
 std::map<std::string, std::vector<int>> parameter_bytes;
-std::ostringstream events;
+// No iostreams: a static libstdc++'s would clash with the shared one of a Python process.
+std::string events;
+
+std::string numbers(std::initializer_list<uint64_t> values) {
+  std::string text;
+  for (const uint64_t value : values) text += ' ' + std::to_string(value);
+  return text;
+}
 
 template <class T>
 T read(const char* at) {
@@ -75,44 +82,40 @@ int ptx_version_of(const char* fatbin) {
   return ptx ? ptx : cubin;
 }
 
-void log_bytes(const void* data, int bytes) {
+std::string hex(const void* data, int bytes) {
   std::string text = " ";
   for (int i = 0; i < bytes; ++i) {
     const unsigned char byte = static_cast<const unsigned char*>(data)[i];
     text += {"0123456789abcdef"[byte >> 4], "0123456789abcdef"[byte & 15]};
   }
-  events << text;
+  return text;
 }
 
 }  // namespace
 
 // Takes one line: a setting of the stand-in, or what a caller's own use of CUDA would do.
 EXPORT void stand_in_command(const char* line) {
-  std::istringstream words(line);
-  std::string command, symbol;
-  words >> command;
-  if (command == "gpu") {
-    words >> gpu.sm >> gpu.multiprocessors >> gpu.shared_bytes >> gpu.l2_bytes >>
-        gpu.driver_version >> gpu.any_cubin;
-  } else if (command == "kernel") {
-    words >> symbol;
-    for (int bytes; words >> bytes;) parameter_bytes[symbol].push_back(bytes);
-  } else if (command == "push_own_context") {
-    int device = 0;
-    words >> device;
+  char symbol[1024];
+  int device = 0, bytes = 0;
+  if (std::sscanf(line, "parameter %1023s %d", symbol, &bytes) == 2) {
+    parameter_bytes[symbol].push_back(bytes);
+  } else if (std::sscanf(line, "push_own_context %d", &device) == 1) {
     stack.push_back(&own[device]);
-  } else if (command == "log_contexts") {
-    events << "contexts";
-    for (const Context context : stack) events << ' ' << context->name;
-    events << '\n';
+  } else if (std::strcmp(line, "log_contexts") == 0) {
+    events += "contexts";
+    for (const Context context : stack) events += std::string(" ") + context->name;
+    events += '\n';
+  } else {
+    std::sscanf(line, "gpu %d %d %d %d %d %d", &gpu.sm, &gpu.multiprocessors, &gpu.shared_bytes,
+                &gpu.l2_bytes, &gpu.driver_version, &gpu.any_cubin);
   }
 }
 
 // The lines logged since the last call.
 EXPORT const char* stand_in_events() {
   static std::string taken;
-  taken = events.str();
-  events.str("");
+  taken = events;
+  events.clear();
   return taken.c_str();
 }
 
@@ -137,7 +140,7 @@ Result cuDeviceGetAttribute(int* value, DeviceAttribute attribute, Device) {
 }
 
 Result cuDevicePrimaryCtxRetain(Context* context, Device device) {
-  events << "retain " << primary[device].name << '\n';
+  events += std::string("retain ") + primary[device].name + '\n';
   return *context = &primary[device], kSuccess;
 }
 
@@ -193,18 +196,17 @@ Result cuLaunchKernelEx(const LaunchConfig* config, Kernel kernel, void** parame
     if (id == kClusterDimension) cluster = value[0] * value[1] * value[2];
   }
   if (cluster == 0 || cluster > (gpu.sm >= 90 ? 8u : 1u) || blocks % cluster) return kInvalidValue;
-  events << "launch " << kernel->symbol << ' ' << stack.back()->name << ' '
-         << uintptr_t(config->stream) << ' ' << blocks << ' ' << threads << ' '
-         << config->shared_bytes << ' ' << pdl << ' ' << cluster;
-  for (const int bytes : parameter_bytes[kernel->symbol]) log_bytes(*parameters++, bytes);
-  events << '\n';
+  events +=
+      "launch " + kernel->symbol + ' ' + stack.back()->name +
+      numbers({uintptr_t(config->stream), blocks, threads, config->shared_bytes, pdl, cluster});
+  for (const int bytes : parameter_bytes[kernel->symbol]) events += hex(*parameters++, bytes);
+  events += '\n';
   return kSuccess;
 }
 
 Result cuMemsetD8Async(uint64_t start, unsigned char value, size_t bytes, void* stream) {
   if (stack.empty()) return kInvalidContext;
-  events << "memset " << start << ' ' << bytes << ' ' << int(value) << ' ' << uintptr_t(stream)
-         << '\n';
+  events += "memset" + numbers({start, bytes, value, uintptr_t(stream)}) + '\n';
   return kSuccess;
 }
 

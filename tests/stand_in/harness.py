@@ -107,7 +107,7 @@ class Harness:
         """A script. A string among the calls is a command for the stand-in."""
         yield gpu.command(any_cubin)
         for symbol, layouts in self._parameters.items():
-            yield " ".join(["kernel", symbol, *(str(layout.size) for layout in layouts)])
+            yield from (f"parameter {symbol} {layout.size}" for layout in layouts)
         for call in calls:
             yield call if isinstance(call, str) else call_line(call, self.layouts)
 
