@@ -60,7 +60,7 @@ def test_each_device_gets_its_own_shared_memory_limit(slim):
 
 def test_a_gpu_without_code_is_refused_and_the_context_restored(full):
     script = [plain_call(), "log_contexts"]
-    output = full.programs.run(full.library, full.lines(GPUS["A100"], script))
+    output = full.programs.run(full.library, full.lines(replace(GPUS["A100"], sm=70), script))
     [outcome] = full.parse(script, output)
     assert outcome.status == NO_CODE and "no code for this GPU" in outcome.message
     assert output[-1] == "contexts"
