@@ -28,6 +28,7 @@ from flash_attn_dist.release.audit_package import (
     package_faults,
 )
 from flash_attn_dist.release.binary import gpu_code_digest
+from flash_attn_dist.release.cell_check import build_stand_in
 from flash_attn_dist.release.compilers import Compilers, gpu_compilers, host_compilers, own_system
 from flash_attn_dist.release.sdist import Source, snapshot
 from flash_attn_dist.release.selection import release_url
@@ -85,6 +86,13 @@ class WheelBuilder:
                 frontend = "cibuildwheel"
         with self._built(spec.name, environment.neutral(os.environ) | settings, frontend) as wheel:
             return self._admit(wheel, spec)
+
+    def add_stand_in(self, spec: WheelSpec) -> None:
+        """What a check of this wheel needs beside it."""
+        if spec.system:
+            cxx = self._host_compilers(spec.system).settings.get("CXX")
+            with self.source.copy() as tree:
+                build_stand_in(self.folder / spec.file, spec.system, cxx, tree)
 
     @property
     def _here(self) -> System:

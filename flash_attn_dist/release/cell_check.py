@@ -1,8 +1,12 @@
-"""Tries a wheel in one cell: installs it beside that torch, loads its library and runs a call."""
+"""Checks a wheel in one cell: installs it beside that torch, and makes calls through its library.
+
+With no GPU, the tests' stand-in for NVIDIA's driver takes the launches.
+"""
 
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,14 +14,43 @@ from pathlib import Path
 
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.formats.manifest import Wheel
+from flash_attn_dist.formats.systems import System
 from flash_attn_dist.matrix.comparison import listed
-from flash_attn_dist.matrix.model import Cell, Matrix
+from flash_attn_dist.matrix.model import ROCM, Cell, Matrix
 from flash_attn_dist.matrix.upstream import torch_builds
 from flash_attn_dist.release.environment import neutral
 from flash_attn_dist.release.tools import module, run
 from flash_attn_dist.terminal import say
 
 _CHILD = Path(__file__).with_name("cell_child.py")
+_STAND_IN = Path("tests/stand_in")
+
+
+def stand_in_for(wheel: Path) -> Path:
+    """The stand-in driver for a wheel's system, which travels beside the wheel."""
+    return wheel.with_name(f"{wheel.name}.driver")
+
+
+def build_stand_in(wheel: Path, system: System, cxx: str | None, root: Path) -> None:
+    """With the compiler that built the wheel, since the machine that checks it may have none."""
+    source, output = _STAND_IN / "driver.cpp", stand_in_for(wheel).absolute()
+    command: list[str | Path]
+    if cxx is None:
+        command = ["cl", "/nologo", "/std:c++20", "/EHsc", "/Icsrc", "/LD", source, f"/Fe{output}"]
+    else:
+        command = [cxx, "-std=c++20", "-O1", "-Icsrc", "-shared", source, "-o", output]
+        elf = ["-fPIC", "-static-libstdc++", "-static-libgcc", "-Wl,-soname,libcuda.so.1"]
+        command += ["-static"] if system.platform == "win32" else elf
+    run("build the stand-in driver", command, cwd=root, env=neutral(os.environ))
+
+
+def _stand_in_script(cell: Cell, wheel: Path, scratch: Path) -> list[str | Path]:
+    if not stand_in_for(wheel).is_file():
+        raise Problem(
+            f"{stand_in_for(wheel)} is missing", fix="run `flash-attn pipeline build` for its wheel"
+        )
+    driver = scratch / ("nvcuda.dll" if cell.os.startswith("windows") else "libcuda.so.1")
+    return [(_STAND_IN / "drive.py").absolute(), shutil.copy(stand_in_for(wheel), driver)]
 
 
 def insist_published(matrix: Matrix, cells: Sequence[Cell]) -> None:
@@ -62,9 +95,11 @@ def check_cell(cell: Cell, wheel: Path, matrix: Matrix, gpu: bool = False) -> No
         python = venv / ("Scripts/python.exe" if cell.os.startswith("windows") else "bin/python")
         commands = install_commands(cell, wheel.absolute(), matrix, venv)
         commands.append([python, "-I", _CHILD, cell.torch, cell.cuda, "cuda" if gpu else "cpu"])
-        for command in commands:
-            report = run(f"check {cell}", command, cwd=Path(scratch), env=neutral(os.environ))
-    say(f"{cell}: {report.strip()}")
+        if not gpu and not cell.cuda.startswith(ROCM):
+            commands.append([python, "-I", *_stand_in_script(cell, wheel, Path(scratch))])
+        env = neutral(os.environ)
+        outputs = [run(f"check {cell}", command, Path(scratch), env) for command in commands]
+    say(f"{cell}: {'; '.join(''.join(outputs).splitlines())}")
     if os.environ.get("GITHUB_ACTIONS"):  # a hosted runner's disk holds few torch builds
         run("free the disk", module("uv", "cache", "clean", "--quiet", "torch"))
 
@@ -72,7 +107,8 @@ def check_cell(cell: Cell, wheel: Path, matrix: Matrix, gpu: bool = False) -> No
 def with_results(wheel: Wheel, cells: int, on_gpu: bool = False) -> Wheel:
     """Adds what this release's own checks have shown to what the matrix says."""
     if cells:
-        where = "the newest on a GPU" if on_gpu else "with no GPU"
+        where = "on a stand-in driver" if wheel.record else "on the CPU"
+        where += ", and with the newest on a GPU" if on_gpu else ""
         result = f"This file passed its checks beside {cells} torch build(s), {where}."
     else:
         result = "This file was audited, but not run."

@@ -39,6 +39,8 @@ def release(matrix: Matrix, folder: Path, only: Sequence[str], check: bool) -> M
             own = [cell for cell in cells if cell.wheel == spec.name]
             try:
                 wheel = builder.build(spec)
+                if own:
+                    builder.add_stand_in(spec)
                 failures = _check(own, builder.folder / spec.file, matrix)
             except Problem as failure:
                 if not spec.experimental:

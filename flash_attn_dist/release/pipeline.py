@@ -87,7 +87,9 @@ def compile_gpu_code(matrix: Matrix, name: str, wheels: Path) -> Path:
 def build(matrix: Matrix, name: str, wheels: Path, cibuildwheel: bool) -> Wheel:
     spec = named_wheel(matrix, name, probe())
     with open_builder(matrix, wheels) as builder:
-        return builder.build(spec, cibuildwheel)
+        wheel = builder.build(spec, cibuildwheel)
+        builder.add_stand_in(spec)
+    return wheel
 
 
 def check(matrix: Matrix, group: str, wheels: Path, gpu: bool) -> None:
