@@ -24,6 +24,11 @@ from flash_attn_dist.terminal import say
 
 _CHILD = Path(__file__).with_name("cell_child.py")
 _STAND_IN = Path("tests/stand_in")
+# Its C++ runtime is hidden, as it would clash with the one that torch has loaded.
+_ELF_OPTIONS = (
+    *("-fPIC", "-static-libstdc++", "-static-libgcc"),
+    "-Wl,--exclude-libs,ALL,-soname,libcuda.so.1",
+)
 
 
 def stand_in_for(wheel: Path) -> Path:
@@ -39,8 +44,7 @@ def build_stand_in(wheel: Path, system: System, cxx: str | None, root: Path) -> 
         command = ["cl", "/nologo", "/std:c++20", "/EHsc", "/Icsrc", "/LD", source, f"/Fe{output}"]
     else:
         command = [cxx, "-std=c++20", "-O1", "-Icsrc", "-shared", source, "-o", output]
-        elf = ["-fPIC", "-static-libstdc++", "-static-libgcc", "-Wl,-soname,libcuda.so.1"]
-        command += ["-static"] if system.platform == "win32" else elf
+        command += ["-static"] if system.platform == "win32" else _ELF_OPTIONS
     run("build the stand-in driver", command, cwd=root, env=neutral(os.environ))
 
 

@@ -41,6 +41,7 @@ def run(
         raise Problem(
             f"could not {purpose}",
             *filter(None, done.stdout.splitlines()[-10:]),
+            f"{Path(command[0]).name} ended with status {done.returncode}.",
             fix="mend what is reported above and run this again; finished work is kept",
         )
     return done.stdout
