@@ -10,6 +10,7 @@ import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from filelock import FileLock
 from packaging.version import Version
 
 from flash_attn_dist.build.requirements import CUTLASS
@@ -43,9 +44,14 @@ class Compilers:
     settings: dict[str, str] = field(default_factory=dict)  # point a build at them
 
     def install(self) -> None:
-        complete = self.prefix / ".complete"
-        if not self.packages or complete.exists():
-            return
+        if self.packages:
+            self.prefix.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{self.prefix}.lock"):
+                if not (complete := self.prefix / ".complete").exists():
+                    self._download()
+                    complete.touch()
+
+    def _download(self) -> None:
         if not (micromamba := shutil.which("micromamba")):
             raise Problem(
                 "micromamba is not on PATH, and a release takes its compilers from conda-forge",
@@ -58,7 +64,6 @@ class Compilers:
         for requirement in self.from_pypi:
             options = ("--quiet", "--no-deps", "--no-compile", "--target", self.prefix / "pypi")
             run(f"install {requirement}", module("pip", "install", *options, requirement))
-        complete.touch()
 
 
 def _gcc(system: System, version: str) -> tuple[tuple[str, ...], str]:

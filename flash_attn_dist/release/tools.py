@@ -10,7 +10,7 @@ from pathlib import Path
 from flash_attn_dist.errors import Problem
 
 WHEEL_TOOLS: tuple[str, ...] = (
-    *("build", "requests", "tqdm"),
+    *("build", "filelock", "requests", "tqdm"),
     *("pyelftools", "pefile", "nvidia-cuda-cuobjdump"),
 )
 if sys.platform == "linux":

@@ -8,10 +8,13 @@ import sys
 import pytest
 
 from flash_attn_dist import VERSION
+from flash_attn_dist.formats.systems import SYSTEMS
 from flash_attn_dist.release.binary import inspect
 from flash_attn_dist.release.folder import ReleaseFolder
+from flash_attn_dist.settings import Settings
 from tests.fetch import servers
 from tests.release.toy import make_releasable_toy
+from tests.site.conftest import need
 
 pytestmark = pytest.mark.slow
 
@@ -110,3 +113,21 @@ def test_a_failed_run_publishes_nothing_and_a_rerun_keeps_what_is_done(tmp_path)
         *(wheel.content for wheel in manifest.wheels),
         *manifest.others,
     ]
+
+
+def test_one_compile_gives_every_system_the_same_gpu_code_and_the_same_bytes_again(tmp_path):
+    need("micromamba")
+    compilers, manifests = Settings().cache_dir / "toolchains", []
+    compilers.mkdir(parents=True, exist_ok=True)
+    for name, systems in (("all", SYSTEMS), ("again", ["windows-x86_64"])):
+        root, out = make_releasable_toy(tmp_path / name / "src"), tmp_path / name / "out"
+        root.with_name("cache").mkdir()
+        (root.with_name("cache") / "toolchains").symlink_to(compilers)
+        only = [f"--only=cu12-{system}" for system in systems]
+        status, output = release(root, out, *only, FLASH_ATTN_CUTLASS_DIR=tmp_path / "ignored")
+        assert status == 0 and output.count("compiling the GPU code") == 1, output
+        manifests.append(ReleaseFolder(out).manifest())
+    every, (windows,) = (manifest.wheels for manifest in manifests)
+    assert len(every) == 3 and {wheel.gpu_code for wheel in every} == {windows.gpu_code} != {None}
+    assert windows in every and windows.experimental
+    assert windows.tested[-1] == "This file was audited, but not run."

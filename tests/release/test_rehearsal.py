@@ -127,7 +127,11 @@ def hub(tmp_path):
         servers.running(Api, tls, release=None, issues=[], assets=assets) as api,
     ):
         (repository / "build_matrix.yaml").write_text(MATRIX.replace("HOST", host.url))
-        for command in (["init", "--initial-branch=main"], ["add", "."], ["commit", "--message=sources"]):
+        for command in (
+            ["init", "--initial-branch=main"],
+            ["add", "."],
+            ["commit", "--message=sources"],
+        ):
             git(*command, cwd=repository)
         # gh alone talks to the stand-in, and trusts its certificate.
         (tmp_path / "ca/gh").write_text(
