@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-import shlex
 import shutil
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Sequence
@@ -16,6 +14,7 @@ from pathlib import Path
 from flash_attn_dist.build.toolkits import Toolkit
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.process import output_of
+from flash_attn_dist.remedies import command_line
 from flash_attn_dist.settings import Settings
 
 NINJA = "ninja>=1.10"
@@ -89,11 +88,8 @@ def find_cutlass(settings: Settings) -> Path | None:
 def insist_on(missing: Sequence[str]) -> None:
     """Stop with the one command that installs all that is missing."""
     if missing:
-        # Double quotes keep ">" and "[" from both POSIX shells and cmd.exe.
-        entries = " ".join(f'"{entry}"' for entry in missing)
-        quote = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
         raise Problem(
             f"the build needs {', '.join(missing)}",
             "pip installs these by itself, but not with --no-build-isolation or for setup.py.",
-            fix=f"{quote([sys.executable])} -m pip install {entries}",
+            fix=command_line([sys.executable, "-m", "pip", "install", *missing]),
         )

@@ -52,8 +52,8 @@ def _publish(args: Namespace) -> str:
         say("this release has no NVIDIA wheel, so simple/ does not list it")
     if files_url:
         stamped = read_wheel(folder / manifest.wheels[0].content.file).get(stamp.PATH)
-        if not stamped or not stamp.Stamp.from_bytes(stamped).url:
-            say("the release has no URL stamped in, so its sdist will need FLASH_ATTN_WHEEL_URL")
+        if not (stamped and stamp.Stamp.from_bytes(stamped).url == files_url):
+            say("the release was made for another --url, so its sdist needs FLASH_ATTN_WHEEL_URL")
         say(f"{files_url} must serve the files of {folder}, with the manifest and *.metadata")
     return f"{args.site} has release {manifest.release}"
 

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from flash_attn_dist import RELEASE
+from flash_attn_dist.formats.manifest import sha256_of
 from flash_attn_dist.site.recipes import as_markdown, recipes
 from tests.build.toy import REPOSITORY
 from tests.site.conftest import need
@@ -59,6 +60,10 @@ def test_recipe(user, site, pypi, title):
     follow(RECIPES[title], user, site.url, pypi.url)
     assert user.version() == f"{VERSIONS.get(title, '2.8.3.post99')}+{RELEASE}"
     assert user.cuda == ("None" if title == "AMD GPUs" else "12")
+    if "hashes" in title:  # of the Linux and the Windows wheel
+        locked = (user.folder / "requirements.txt").read_text()
+        wheels = (site.folder / RELEASE).glob("flash_attn-2.8.3.post99*cu12*.whl")
+        assert [sha256_of(wheel) in locked for wheel in wheels] == [True, True]
     for number in re.findall(r"FlashAttention-(\d)", title):
         assert user.version(f"flash-attn-{number}").startswith(f"{number}.0.0+{RELEASE}")
 
