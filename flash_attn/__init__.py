@@ -1,7 +1,10 @@
 """Exact attention for PyTorch, with the interface of FlashAttention 2.8."""
 
+from flash_attn.api.sdpa import scaled_dot_product_attention
+from flash_attn.api.transformers import register_with_transformers
 from flash_attn.backends.record import Kernel, record_kernels
 from flash_attn.backends.selection import use_backend
+from flash_attn.core.block_mask import PreparedMask, prepare_mask
 from flash_attn.flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -17,6 +20,7 @@ __version__ = "2.8.3"
 
 __all__ = [
     "Kernel",
+    "PreparedMask",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
     "flash_attn_qkvpacked_func",
@@ -24,6 +28,9 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "prepare_mask",
     "record_kernels",
+    "register_with_transformers",
+    "scaled_dot_product_attention",
     "use_backend",
 ]

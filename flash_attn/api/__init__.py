@@ -1,1 +1,1 @@
-"""FlashAttention-2's signatures, each a thin adapter that builds a request."""
+"""The public signatures, each a thin adapter that builds a request."""

@@ -1,16 +1,43 @@
 """Attention over batches of equally long sequences."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, overload
 
 from torch import Tensor
 
-from flash_attn.api.results import training_result
-from flash_attn.core.arguments import window
+from flash_attn.api.results import WithProbs, training_result
+from flash_attn.core.arguments import set_masks, window
+from flash_attn.core.block_mask import PreparedMask
 from flash_attn.core.packing import packed_kv, packed_qkv
 from flash_attn.core.request import Request
 
 
+# fmt: off
+@overload
+def flash_attn_func(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = ..., softmax_scale: float | None = ...,
+    causal: bool = ..., window_size: Sequence[int] = ..., softcap: float = ...,
+    alibi_slopes: Tensor | None = ..., deterministic: bool = ...,
+    return_attn_probs: Literal[False] = ..., *, s_aux: Tensor | None = ...,
+    attn_bias: Tensor | None = ..., block_mask: PreparedMask | None = ...,
+) -> Tensor: ...
+@overload
+def flash_attn_func(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = ..., softmax_scale: float | None = ...,
+    causal: bool = ..., window_size: Sequence[int] = ..., softcap: float = ...,
+    alibi_slopes: Tensor | None = ..., deterministic: bool = ...,
+    return_attn_probs: Literal[True] = ..., *, s_aux: Tensor | None = ...,
+    attn_bias: Tensor | None = ..., block_mask: PreparedMask | None = ...,
+) -> WithProbs: ...
+@overload
+def flash_attn_func(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float = ..., softmax_scale: float | None = ...,
+    causal: bool = ..., window_size: Sequence[int] = ..., softcap: float = ...,
+    alibi_slopes: Tensor | None = ..., deterministic: bool = ..., return_attn_probs: bool = ..., *,
+    s_aux: Tensor | None = ..., attn_bias: Tensor | None = ...,
+    block_mask: PreparedMask | None = ...,
+) -> Tensor | WithProbs: ...
+# fmt: on
 def flash_attn_func(
     q: Tensor,
     k: Tensor,
@@ -25,7 +52,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
-) -> Any:
+    attn_bias: Tensor | None = None,
+    block_mask: PreparedMask | None = None,
+) -> Tensor | WithProbs:
     """Exact attention, softmax(q k^T * softmax_scale) v, in memory linear in the lengths.
 
     Args:
@@ -38,9 +67,13 @@ def flash_attn_func(
         window_size: how many keys a query sees to its (left, right); -1 is unbounded.
         softcap: if positive, scores become softcap * tanh(score / softcap).
         alibi_slopes: (heads) or (batch, heads); slope * distance is taken from each score.
-        deterministic: make the gradients bit-equal between runs, as the output always is.
+        deterministic: make the gradients bit-equal between runs, as the output always is, and give
+            each sequence's output the same bits in any batch.
         return_attn_probs: return (out, lse, S_dmask) instead of out.
         s_aux: (heads) sinks: one more logit in each row's softmax.
+        attn_bias: broadcasts to (batch, heads, seqlen_q, seqlen_k). Floats are added to the scaled
+            and capped scores, and get a gradient. With bool, True keeps.
+        block_mask: from `prepare_mask`. Hidden blocks are skipped.
 
     Returns:
         out, (batch, seqlen_q, heads, value_dim). The LSE is fp32, (batch, heads, seqlen_q).
@@ -49,9 +82,36 @@ def flash_attn_func(
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
     )
+    set_masks(request, attn_bias, block_mask)
     return training_result(request, return_attn_probs)
 
 
+# fmt: off
+@overload
+def flash_attn_kvpacked_func(
+    q: Tensor, kv: Tensor, dropout_p: float = ..., softmax_scale: float | None = ...,
+    causal: bool = ..., window_size: Sequence[int] = ..., softcap: float = ...,
+    alibi_slopes: Tensor | None = ..., deterministic: bool = ...,
+    return_attn_probs: Literal[False] = ..., *, s_aux: Tensor | None = ...,
+    attn_bias: Tensor | None = ..., block_mask: PreparedMask | None = ...,
+) -> Tensor: ...
+@overload
+def flash_attn_kvpacked_func(
+    q: Tensor, kv: Tensor, dropout_p: float = ..., softmax_scale: float | None = ...,
+    causal: bool = ..., window_size: Sequence[int] = ..., softcap: float = ...,
+    alibi_slopes: Tensor | None = ..., deterministic: bool = ...,
+    return_attn_probs: Literal[True] = ..., *, s_aux: Tensor | None = ...,
+    attn_bias: Tensor | None = ..., block_mask: PreparedMask | None = ...,
+) -> WithProbs: ...
+@overload
+def flash_attn_kvpacked_func(
+    q: Tensor, kv: Tensor, dropout_p: float = ..., softmax_scale: float | None = ...,
+    causal: bool = ..., window_size: Sequence[int] = ..., softcap: float = ...,
+    alibi_slopes: Tensor | None = ..., deterministic: bool = ..., return_attn_probs: bool = ..., *,
+    s_aux: Tensor | None = ..., attn_bias: Tensor | None = ...,
+    block_mask: PreparedMask | None = ...,
+) -> Tensor | WithProbs: ...
+# fmt: on
 def flash_attn_kvpacked_func(
     q: Tensor,
     kv: Tensor,
@@ -65,16 +125,44 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
-) -> Any:
+    attn_bias: Tensor | None = None,
+    block_mask: PreparedMask | None = None,
+) -> Tensor | WithProbs:
     """`flash_attn_func` with kv as (batch, seqlen_k, 2, kv_heads, dim). Nothing is copied."""
     (q, k, v), packing = packed_kv(q, kv)
     left, right = window(causal, window_size)
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
     )
+    set_masks(request, attn_bias, block_mask)
     return training_result(request, return_attn_probs, packing)
 
 
+# fmt: off
+@overload
+def flash_attn_qkvpacked_func(
+    qkv: Tensor, dropout_p: float = ..., softmax_scale: float | None = ..., causal: bool = ...,
+    window_size: Sequence[int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
+    deterministic: bool = ..., return_attn_probs: Literal[False] = ..., *,
+    s_aux: Tensor | None = ..., attn_bias: Tensor | None = ...,
+    block_mask: PreparedMask | None = ...,
+) -> Tensor: ...
+@overload
+def flash_attn_qkvpacked_func(
+    qkv: Tensor, dropout_p: float = ..., softmax_scale: float | None = ..., causal: bool = ...,
+    window_size: Sequence[int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
+    deterministic: bool = ..., return_attn_probs: Literal[True] = ..., *,
+    s_aux: Tensor | None = ..., attn_bias: Tensor | None = ...,
+    block_mask: PreparedMask | None = ...,
+) -> WithProbs: ...
+@overload
+def flash_attn_qkvpacked_func(
+    qkv: Tensor, dropout_p: float = ..., softmax_scale: float | None = ..., causal: bool = ...,
+    window_size: Sequence[int] = ..., softcap: float = ..., alibi_slopes: Tensor | None = ...,
+    deterministic: bool = ..., return_attn_probs: bool = ..., *, s_aux: Tensor | None = ...,
+    attn_bias: Tensor | None = ..., block_mask: PreparedMask | None = ...,
+) -> Tensor | WithProbs: ...
+# fmt: on
 def flash_attn_qkvpacked_func(
     qkv: Tensor,
     dropout_p: float = 0.0,
@@ -87,11 +175,14 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
     *,
     s_aux: Tensor | None = None,
-) -> Any:
+    attn_bias: Tensor | None = None,
+    block_mask: PreparedMask | None = None,
+) -> Tensor | WithProbs:
     """`flash_attn_func` with qkv as (batch, seqlen, 3, heads, dim). Nothing is copied."""
     (q, k, v), packing = packed_qkv(qkv)
     left, right = window(causal, window_size)
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
     )
+    set_masks(request, attn_bias, block_mask)
     return training_result(request, return_attn_probs, packing)

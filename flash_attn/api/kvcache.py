@@ -1,7 +1,7 @@
 """Attention over a cache of keys and values, for serving."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, overload
 
 from torch import Tensor
 
@@ -10,6 +10,41 @@ from flash_attn.core.request import Request
 from flash_attn.dispatch.attend import infer
 
 
+# fmt: off
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = ..., v: Tensor | None = ...,
+    rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ...,
+    cache_seqlens: int | Tensor | None = ..., cache_batch_idx: Tensor | None = ...,
+    cache_leftpad: Tensor | None = ..., block_table: Tensor | None = ...,
+    softmax_scale: float | None = ..., causal: bool = ..., window_size: Sequence[int] = ...,
+    softcap: float = ..., rotary_interleaved: bool = ..., alibi_slopes: Tensor | None = ...,
+    num_splits: int = ..., return_softmax_lse: Literal[False] = ..., *, s_aux: Tensor | None = ...,
+    attn_bias: Tensor | None = ..., k_descale: Tensor | None = ..., v_descale: Tensor | None = ...,
+) -> Tensor: ...
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = ..., v: Tensor | None = ...,
+    rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ...,
+    cache_seqlens: int | Tensor | None = ..., cache_batch_idx: Tensor | None = ...,
+    cache_leftpad: Tensor | None = ..., block_table: Tensor | None = ...,
+    softmax_scale: float | None = ..., causal: bool = ..., window_size: Sequence[int] = ...,
+    softcap: float = ..., rotary_interleaved: bool = ..., alibi_slopes: Tensor | None = ...,
+    num_splits: int = ..., return_softmax_lse: Literal[True] = ..., *, s_aux: Tensor | None = ...,
+    attn_bias: Tensor | None = ..., k_descale: Tensor | None = ..., v_descale: Tensor | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = ..., v: Tensor | None = ...,
+    rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ...,
+    cache_seqlens: int | Tensor | None = ..., cache_batch_idx: Tensor | None = ...,
+    cache_leftpad: Tensor | None = ..., block_table: Tensor | None = ...,
+    softmax_scale: float | None = ..., causal: bool = ..., window_size: Sequence[int] = ...,
+    softcap: float = ..., rotary_interleaved: bool = ..., alibi_slopes: Tensor | None = ...,
+    num_splits: int = ..., return_softmax_lse: bool = ..., *, s_aux: Tensor | None = ...,
+    attn_bias: Tensor | None = ..., k_descale: Tensor | None = ..., v_descale: Tensor | None = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+# fmt: on
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -32,7 +67,10 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     s_aux: Tensor | None = None,
-) -> Any:
+    attn_bias: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
     """Append k and v to the cache in place, then attend over it. There is no backward pass.
 
     It never waits for the GPU, so it can be captured in a CUDA graph. Arguments that are not
@@ -45,15 +83,20 @@ def flash_attn_with_kvcache(
         k: (batch, seqlen_new, kv_heads, dim), written at `cache_seqlens`; what does not fit is
             dropped.
         v: laid out as k.
-        rotary_cos: (positions, rotary_dim / 2), to turn the new keys and the queries.
+        rotary_cos: (positions, rotary_dim / 2), for RoPE on the new keys and the queries.
         rotary_sin: laid out as rotary_cos.
         cache_seqlens: (batch) lengths before the append, or one for all. They are not advanced.
         cache_batch_idx: (batch) the cache row of each sequence.
         cache_leftpad: (batch) where each sequence's keys start; lengths count this pad.
         block_table: (batch, pages_per_sequence) page numbers.
         rotary_interleaved: pair neighbouring features, rather than the two halves.
-        num_splits: into how many parts the keys are split; 0 chooses.
+        num_splits: into how many parts the keys are split; 0 chooses. With 1, each sequence's
+            output has the same bits in any batch.
         return_softmax_lse: return (out, lse) instead of out.
+        attn_bias: has a column for each position: `room` of them, or all of a sequence's pages.
+        k_descale: broadcasts to (batch, kv_heads). The real keys are a float8_e4m3fn k_cache times
+            this. New keys are divided by it, and saturated.
+        v_descale: the same for values.
     """
     left, right = window(causal, window_size)
     request = Request(
@@ -76,6 +119,9 @@ def flash_attn_with_kvcache(
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,
         rotary_interleaved=rotary_interleaved,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        bias=attn_bias,
     )
     out, lse = infer(request, return_softmax_lse)
     return (out, lse) if return_softmax_lse else out

@@ -1,7 +1,5 @@
 """What FlashAttention-2's functions return."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,10 +8,12 @@ from flash_attn.core.request import Request
 from flash_attn.dispatch.attend import attend, infer
 from flash_attn.dispatch.dropout_map import dropout_map
 
+WithProbs = tuple[Tensor, Tensor, Tensor]  # out, lse and S_dmask
+
 
 def training_result(
     request: Request, return_attn_probs: bool, packing: Packing | None = None
-) -> Any:
+) -> Tensor | WithProbs:
     """out, or (out, lse, S_dmask)."""
     out, lse = attend(request, return_attn_probs, packing)
     return (out, lse, dropout_map(request)) if return_attn_probs else out

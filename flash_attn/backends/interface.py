@@ -33,12 +33,16 @@ class Features:
         *,
         handles: Collection[str],
         dtypes: Collection[torch.dtype],
+        fp8_cache: bool,
         max_head_dim: int,
         alternative: str,
     ) -> None:
-        """`alternative` is the backend that refusals recommend."""
+        """`dtypes` are q's. `fp8_cache` means FP8 k and v under another q.
+
+        `alternative` is the backend that refusals recommend.
+        """
         self._name, self._alternative = name, alternative
-        self._dtypes, self._max_head_dim = dtypes, max_head_dim
+        self._dtypes, self._fp8_cache, self._max_head_dim = dtypes, fp8_cache, max_head_dim
         self._unhandled = [(f.name, f.default) for f in fields(Request) if f.name not in handles]
 
     def check(self, request: Request, sizes: Sizes) -> None:
@@ -54,6 +58,8 @@ class Features:
         """The first thing that the request needs and the family does not have."""
         if request.q.dtype not in self._dtypes:
             return str(request.q.dtype)
+        if request.k.dtype is not request.q.dtype and not self._fp8_cache:
+            return f"an FP8 cache under {request.q.dtype} queries"
         if (dim := max(sizes.head_dim, sizes.value_dim)) > self._max_head_dim:
             return f"head size {dim} (its largest is {self._max_head_dim})"
         for field, default in self._unhandled:
@@ -81,4 +87,4 @@ class Backend(Protocol):
     def backward(
         self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor
     ) -> Replay | None:
-        """Fill dq, dk, dv and `delta`. delta, lse and dlse are contiguous."""
+        """Fill the gradients and `delta`. delta, lse and dlse are contiguous."""

@@ -32,3 +32,9 @@ def fits(tensor: Tensor) -> bool:
 def stride_mask(tensor: Tensor) -> int:
     """The bits that must be zero in a stride or a head size."""
     return ALIGNMENT // tensor.element_size() - 1
+
+
+def broadcast_strides(tensor: Tensor, axes: int) -> tuple[int, ...]:
+    """The strides with which to read a tensor that is broadcast to so many axes."""
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return (0,) * (axes - tensor.dim()) + tuple(stride if n > 1 else 0 for n, stride in pairs)

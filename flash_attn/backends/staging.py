@@ -25,6 +25,8 @@ class Staging:
         if request.k_new is not None and request.v_new is not None:
             self.request.k_new = self._input(request.k_new)
             self.request.v_new = self._input(request.v_new)
+        if request.qv is not None:
+            self.request.qv = self._input(request.qv)
         cos, sin = request.rotary_cos, request.rotary_sin
         if cos is not None and sin is not None and cos.dtype not in layout.ROTARY_DTYPES:
             # Within [-1, 1], fp16 is the finer of the two.
@@ -60,10 +62,7 @@ class Staging:
         *lead, dim = tensor.shape
         if dim == self._padded(dim):
             # PyTorch leaves any stride on an axis of extent one, which is no reason to copy.
-            strides = [
-                s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)
-            ]
-            view = tensor.as_strided(tensor.shape, strides)
+            view = tensor.as_strided(tensor.shape, layout.broadcast_strides(tensor, tensor.dim()))
             if layout.fits(view):
                 return view
         staged = tensor.new_empty((*lead, self._padded(dim)))

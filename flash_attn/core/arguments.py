@@ -7,6 +7,8 @@ from operator import index
 import torch
 from torch import Tensor
 
+from flash_attn.core.block_mask import PreparedMask
+from flash_attn.core.optional_tensors import SCORE_AXES, check_broadcast, tensor_field
 from flash_attn.core.request import Request
 from flash_attn_dist.errors import Problem
 
@@ -33,6 +35,24 @@ def set_sequences(
     """Say where the request's packed sequences lie."""
     request.cu_seqlens_q, request.max_seqlen_q = cu_seqlens_q, _length_hint(max_seqlen_q)
     request.cu_seqlens_k, request.max_seqlen_k = cu_seqlens_k, _length_hint(max_seqlen_k)
+
+
+def set_masks(request: Request, attn_bias: Tensor | None, block_mask: PreparedMask | None) -> None:
+    """Give a dense request its bias and its block mask."""
+    request.bias = attn_bias
+    if block_mask is None:
+        return
+    if not isinstance(block_mask, PreparedMask):
+        raise Problem(
+            f"block_mask must come from prepare_mask, but is a {type(block_mask).__name__}",
+            fix="call flash_attn.prepare_mask(mask) once, and pass its result to every layer",
+        )
+    q, k = tensor_field(request, "q"), tensor_field(request, "k")
+    if q.dim() == k.dim() == 4:  # else the checks name that fault
+        full = q.shape[0], q.shape[2], q.shape[1], k.shape[1]
+        check_broadcast("block_mask", block_mask.shape, SCORE_AXES, full)
+    request.mask_by_query, request.mask_by_key = block_mask.by_query, block_mask.by_key
+    request.mask_runs, request.mask_bitmaps = block_mask.runs, block_mask.bitmaps
 
 
 def _length_hint(max_seqlen: int | Tensor | None) -> int:

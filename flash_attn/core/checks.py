@@ -10,18 +10,20 @@ from flash_attn.core.optional_tensors import check_optional_tensors, tensor_fiel
 from flash_attn.core.request import Backprop, Request, Sizes
 from flash_attn_dist.errors import Problem
 
-MAX_HEAD_DIM = 256
-_DTYPES = frozenset({torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn})
+MAX_HEAD_DIM = 512
+_FP8 = torch.float8_e4m3fn
+_DTYPES = frozenset({torch.bfloat16, torch.float16, torch.float32, _FP8})
 
 
 def check(request: Request) -> Sizes:
     """Refuse a bad request; give a good one's optional tensors the form that backends expect."""
     q, k, v = request.q, request.k, request.v
     dtype, device = q.dtype, q.device
-    if k.dtype is not dtype or v.dtype is not dtype or dtype not in _DTYPES:
+    if dtype not in _DTYPES or k.dtype not in (dtype, _FP8) or v.dtype is not k.dtype:
         raise Problem(
             "q, k and v must share one dtype (float16, bfloat16, float32 or float8_e4m3fn), "
             f"but they are {dtype}, {k.dtype} and {v.dtype}",
+            "Only float8_e4m3fn k and v may differ from q.",
             fix="cast them, for example with .to(torch.bfloat16)",
         )
     if k.device != device or v.device != device:
@@ -42,8 +44,13 @@ def check(request: Request) -> Sizes:
 def check_backprop(request: Request, sizes: Sizes, backprop: Backprop) -> None:
     """The same for what a backward pass adds to a checked request."""
     q = request.q
-    if q.dtype is torch.float8_e4m3fn:
+    if request.k.dtype is _FP8:
         raise Problem("FP8 attention has no backward pass", fix="train in bfloat16 or float16")
+    if request.qv is not None:
+        raise Problem(
+            "attention with qv has no backward pass",
+            fix="where the sizes fit, pass cat([q, qv], -1) as q and cat([k, v], -1) as k",
+        )
     if request.page_table is not None or request.batch_index is not None:
         raise Problem(
             "attention over a paged or indexed cache has no backward pass",
@@ -117,6 +124,7 @@ def _measure(request: Request) -> Sizes:
         is_cache_with_spare_rows = request.seqused_k is not None and k_batches > batch
         if not is_cache_with_spare_rows:
             _refuse_shapes(request, f"k and v must have one row for each of the {batch} sequences")
+    score_dim = head_dim if request.qv is None else head_dim + value_dim
     return Sizes(
         batch,
         heads,
@@ -128,7 +136,7 @@ def _measure(request: Request) -> Sizes:
         k_batches,
         _longest(request.max_seqlen_q, q_rows),
         _longest(request.max_seqlen_k, k_room),
-        head_dim**-0.5 if request.scale is None else request.scale,
+        score_dim**-0.5 if request.scale is None else request.scale,
     )
 
 

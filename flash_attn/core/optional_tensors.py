@@ -4,13 +4,17 @@ Afterwards lengths and pages are int32, slopes, sinks and descales are fp32, and
 each is contiguous. A tensor that already is so is not copied.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from flash_attn.core.request import Request, Sizes, spelling
+from flash_attn.core.block_mask import BLOCK, blocks_in
+from flash_attn.core.request import MASK_FIELDS, Request, Sizes, spelling
 from flash_attn_dist.errors import Problem
 
 _Shape = tuple[int | str, ...]  # an axis that is given by name may have any extent
+SCORE_AXES = "(batch, heads, seqlen_q, seqlen_k)"
 
 
 def check_optional_tensors(request: Request, sizes: Sizes) -> None:
@@ -41,6 +45,24 @@ def check_optional_tensors(request: Request, sizes: Sizes) -> None:
         _rotary(request, sizes)
     if not (request.q_descale is request.k_descale is request.v_descale is None):
         _descales(request, sizes)
+    if request.bias is not None:
+        _bias(request, sizes)
+    if request.mask_by_query is not None:
+        _block_mask(request, sizes)
+    if request.qv is not None:
+        _latent_queries(request, sizes)
+
+
+def check_broadcast(
+    name: str, shape: Sequence[int], axes: str, full: Sequence[int], fix: str = ""
+) -> None:
+    """Refuse a shape that does not broadcast to `full`."""
+    pairs = zip(reversed(shape), reversed(full), strict=False)
+    if len(shape) > len(full) or not all(a == b or a == 1 for a, b in pairs):
+        raise Problem(
+            f"{name} has shape {tuple(shape)}, which does not broadcast to {axes} = {tuple(full)}",
+            fix=fix,
+        )
 
 
 def tensor_field(request: Request, field: str) -> Tensor:
@@ -52,13 +74,15 @@ def tensor_field(request: Request, field: str) -> Tensor:
 
 
 def _tensor(request: Request, field: str, *shapes: _Shape) -> Tensor:
-    """The same, beside q and with one of these shapes."""
+    """The same, on q's device and with one of these shapes, if there are any."""
     tensor, name = tensor_field(request, field), spelling(field)
     if tensor.device != request.q.device:
         raise Problem(
             f"{name} is on {tensor.device}, but q is on {request.q.device}",
             fix="move it with .to(q.device)",
         )
+    if not shapes:
+        return tensor
     actual = tensor.shape
     for shape in shapes:
         if len(shape) == len(actual) and (
@@ -114,10 +138,10 @@ def _new_rows(request: Request, sizes: Sizes) -> None:
         lead = ("total_new",)
     k_new = _tensor(request, "k_new", (*lead, sizes.kv_heads, sizes.head_dim))
     v_new = _tensor(request, "v_new", (*k_new.shape[:-1], sizes.value_dim))
-    if not (k_new.dtype is v_new.dtype is request.k.dtype):
+    if not (k_new.dtype is v_new.dtype is request.q.dtype):
         raise Problem(
             f"the new k and v are {k_new.dtype} and {v_new.dtype}, "
-            f"but must be {request.k.dtype} as the cache is"
+            f"but must be {request.q.dtype} as q is"
         )
 
 
@@ -140,11 +164,60 @@ def _rotary(request: Request, sizes: Sizes) -> None:
 
 
 def _descales(request: Request, sizes: Sizes) -> None:
-    if request.q.dtype is not torch.float8_e4m3fn:
+    for name in "qkv":
+        field, dtype = f"{name}_descale", getattr(request, name).dtype
+        if getattr(request, field) is None:
+            continue
+        if dtype is not torch.float8_e4m3fn:
+            raise Problem(
+                f"descales are for float8_e4m3fn, but {field} is given and {name} is {dtype}",
+                fix=f"leave it out, or quantise {name}",
+            )
+        descale = _tensor(request, field)
+        check_broadcast(field, descale.shape, "(batch, kv_heads)", (sizes.batch, sizes.kv_heads))
+        setattr(request, field, descale.float())
+
+
+def _require_dense(request: Request, field: str) -> None:
+    if request.cu_seqlens_q is not None or request.cu_seqlens_k is not None:
+        raise Problem(f"{spelling(field)} needs a batch axis, so it cannot go with cu_seqlens")
+
+
+def _bias(request: Request, sizes: Sizes) -> None:
+    _require_dense(request, "bias")
+    bias, name, fix = _tensor(request, "bias"), spelling("bias"), ""
+    if bias.dtype not in (request.q.dtype, torch.float32, torch.bool):
         raise Problem(
-            f"q_descale, k_descale and v_descale are for float8_e4m3fn, but q is {request.q.dtype}",
-            fix="leave them out, or quantise q, k and v",
+            f"{name} must be bool, float32 or q's {request.q.dtype}, not {bias.dtype}",
+            fix="cast it: with .bool() if it says which keys to keep, else with .to(q.dtype)",
         )
-    for field in ("q_descale", "k_descale", "v_descale"):
-        if getattr(request, field) is not None:
-            setattr(request, field, _tensor(request, field, (sizes.batch, sizes.kv_heads)).float())
+    keys = sizes.k_rows * (1 if request.page_table is None else request.page_table.shape[1])
+    if request.seqused_k is not None:
+        fix = "give it a column for every position of the cache, or pass a slice of the cache"
+    full = sizes.batch, sizes.heads, sizes.q_rows, keys
+    check_broadcast(name, bias.shape, SCORE_AXES, full, fix)
+
+
+def _block_mask(request: Request, sizes: Sizes) -> None:
+    """Its exact lengths are not in the request, so `arguments.set_masks` compares those."""
+    _require_dense(request, "mask_runs")
+    if not (
+        request.seqused_q is request.seqused_k is request.leftpad_k is request.page_table is None
+    ):
+        raise Problem("block_mask cannot go with a cache, or with used lengths")
+    lists: _Shape = ("batch", "heads", "blocks", 2)
+    shapes: list[_Shape] = [lists, lists, ("runs", 3), ("bitmaps", BLOCK, BLOCK // 32)]
+    for field, shape in zip(MASK_FIELDS, shapes, strict=True):
+        setattr(request, field, _indices(request, field, shape).contiguous())
+    for field, rows in (("mask_by_query", sizes.q_rows), ("mask_by_key", sizes.k_rows)):
+        full = sizes.batch, sizes.heads, blocks_in(rows), 2
+        check_broadcast(field, getattr(request, field).shape, "(batch, heads, blocks, 2)", full)
+
+
+def _latent_queries(request: Request, sizes: Sizes) -> None:
+    qv = _tensor(request, "qv", (*request.q.shape[:-1], sizes.value_dim))
+    if qv.dtype is not request.q.dtype or qv.dtype is torch.float8_e4m3fn:
+        raise Problem(
+            "q and qv must share a dtype that is not FP8, "
+            f"but they are {request.q.dtype} and {qv.dtype}"
+        )

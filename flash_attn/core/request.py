@@ -1,6 +1,7 @@
 """What a caller asks for, whichever interface it came through."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from operator import attrgetter
 
@@ -21,7 +22,7 @@ class Request:
     q: Tensor
     k: Tensor
     v: Tensor
-    scale: float | None = None  # by default 1 / sqrt(dim)
+    scale: float | None = None  # by default 1 / sqrt(dim), where dim also counts qv
     window_left: int = -1
     window_right: int = -1
     softcap: float = 0.0
@@ -57,6 +58,13 @@ class Request:
     v_descale: Tensor | None = None
 
     sm_margin: int = 0  # multiprocessors to leave free for other streams
+    bias: Tensor | None = None  # broadcasts to (batch, heads, q rows, rows of k or of the cache)
+    qv: Tensor | None = None  # latent attention: qv v^T is added to q k^T
+    # A block mask, in the format of `block_mask.py`.
+    mask_by_query: Tensor | None = None
+    mask_by_key: Tensor | None = None
+    mask_runs: Tensor | None = None
+    mask_bitmaps: Tensor | None = None
 
     @property
     def rotary_moves_queries(self) -> bool:
@@ -67,6 +75,7 @@ class Request:
 FIELDS = tuple(field.name for field in fields(Request))
 TENSOR_FIELDS = tuple(f.name for f in fields(Request) if f.type in (Tensor, Tensor | None))
 OPTION_FIELDS = tuple(name for name in FIELDS if name not in TENSOR_FIELDS)
+MASK_FIELDS = ("mask_by_query", "mask_by_key", "mask_runs", "mask_bitmaps")
 tensors_of, options_of = attrgetter(*TENSOR_FIELDS), attrgetter(*OPTION_FIELDS)
 
 # What users call the fields whose names differ in the interfaces.
@@ -84,6 +93,8 @@ _SPELLING = {
     "v_new": "the new v",
     "cu_seqlens_new": "cu_seqlens_k_new",
     "rotary_positions": "rotary_seqlens",
+    "bias": "attn_bias (or attn_mask)",
+    **dict.fromkeys(MASK_FIELDS, "block_mask"),
 }
 
 
@@ -120,19 +131,21 @@ class Backprop:
     dq: Tensor
     dk: Tensor
     dv: Tensor
+    dbias: Tensor | None = None  # contiguous, with the bias's shape and dtype
 
 
-# A pass's operands are all of its tensors, in these orders.
-FORWARD_OPERANDS = (*TENSOR_FIELDS, "out", "lse")
-BACKWARD_OPERANDS = (*TENSOR_FIELDS, *(field.name for field in fields(Backprop)), "delta")
+# A pass's operands are the request's tensors that are not None, and then these.
+FORWARD_OPERANDS = ("out", "lse")
+BACKWARD_OPERANDS = (*(field.name for field in fields(Backprop)), "delta")
 Operands = tuple[Tensor | None, ...]
 
-backprop_tensors = attrgetter(*(field.name for field in fields(Backprop)))
+backprop_tensors = attrgetter(*BACKWARD_OPERANDS[:-1])
 
 
-def forward_operands(request: Request, out: Tensor, lse: Tensor | None) -> Operands:
-    return (*tensors_of(request), out, lse)
-
-
-def backward_operands(request: Request, backprop: Backprop, delta: Tensor) -> Operands:
-    return (*tensors_of(request), *backprop_tensors(backprop), delta)
+def operands_of(
+    request: Request, names: Iterable[str], *more: Tensor | None
+) -> dict[str, Tensor | None]:
+    """A pass's operands by name. `more` are those that `names` lists."""
+    pairs = zip(TENSOR_FIELDS, tensors_of(request), strict=True)
+    present = {field: tensor for field, tensor in pairs if tensor is not None}
+    return present | dict(zip(names, more, strict=True))

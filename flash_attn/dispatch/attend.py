@@ -25,8 +25,8 @@ def attend(request: Request, wants_lse: bool = True, packing: Packing | None = N
     if is_traced(request):
         return _through_dispatcher(operators.forward, request)
     if autograd.needs_gradient(request):
-        return autograd.record(request, packing)
-    return execute.forward(request, wants_lse)
+        return autograd.record(request, wants_lse, packing)
+    return execute.run_forward(request, wants_lse)[:2]
 
 
 def infer(request: Request, wants_lse: bool = True) -> Results:
@@ -34,7 +34,7 @@ def infer(request: Request, wants_lse: bool = True) -> Results:
     if request.dropout:
         _draw_rng_state(request)
     if not is_traced(request):
-        return execute.forward(request, wants_lse)
+        return execute.run_forward(request, wants_lse)[:2]
     with torch.no_grad():
         operator = operators.forward if request.k_new is None else operators.append_and_forward
         return _through_dispatcher(operator, request)
@@ -58,8 +58,11 @@ def _autocast(request: Request) -> bool:
     narrow = [tensor.dtype for tensor in tensors if tensor.dtype != torch.float32]
     if len(narrow) == len(tensors) or device == "meta" or not torch.is_autocast_enabled(device):
         return False
+    narrow = [dtype for dtype in narrow if dtype != torch.float8_e4m3fn]
     dtype = narrow[0] if narrow else torch.get_autocast_dtype(device)
     request.q, request.k, request.v = (
         tensor.to(dtype) if tensor.dtype == torch.float32 else tensor for tensor in tensors
     )
+    if isinstance(request.qv, Tensor) and request.qv.dtype == torch.float32:
+        request.qv = request.qv.to(dtype)
     return True

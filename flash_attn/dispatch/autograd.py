@@ -5,35 +5,32 @@ Only first derivatives in reverse mode exist. Any other raises an error, and is 
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from operator import itemgetter
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from flash_attn.backends import selection
 from flash_attn.core.packing import Packing
 from flash_attn.core.request import (
-    FIELDS,
-    OPTION_FIELDS,
-    TENSOR_FIELDS,
     Backprop,
     Request,
-    options_of,
-    tensors_of,
 )
 from flash_attn.core.torch_compat import below_autograd, in_forward_ad
 from flash_attn.dispatch import execute, operators
-from flash_attn.dispatch.tracing import is_traced
+from flash_attn.dispatch.repeats import Form
+from flash_attn.dispatch.tracing import in_any_mode, is_traced
 from flash_attn_dist.errors import Problem
 
-_Forward = Callable[[Request], Sequence[Any]]
+_Forward = Callable[[Request], tuple[Tensor, Tensor, Form | None]]
 
-_in_field_order = itemgetter(*map((TENSOR_FIELDS + OPTION_FIELDS).index, FIELDS))
 _OTHER_DERIVATIVES = (
     "for this call, use torch.nn.functional.scaled_dot_product_attention "
     "inside `with sdpa_kernel(SDPBackend.MATH)`"
 )
+_Gradients = tuple[Tensor | None, ...]
 
 
 def needs_gradient(request: Request) -> bool:
@@ -42,13 +39,16 @@ def needs_gradient(request: Request) -> bool:
         request.q.requires_grad
         or request.k.requires_grad
         or request.v.requires_grad
-        or _is_learnt(request.sinks)
+        or (
+            not (request.sinks is request.bias is request.qv is None)
+            and any(map(_is_learnt, (request.sinks, request.bias, request.qv)))
+        )
     )
 
 
 def record(
-    request: Request, packing: Packing | None, run: _Forward = execute.forward
-) -> tuple[Tensor, Tensor]:
+    request: Request, wants_lse: bool, packing: Packing | None, run: _Forward = execute.run_forward
+) -> tuple[Tensor, Any]:
     """(out, lse) with a gradient function. `run` makes the forward pass."""
     if _is_learnt(request.alibi_slopes) or _is_learnt(request.scale):
         warnings.warn(
@@ -56,17 +56,24 @@ def record(
             "To learn a scale, multiply q by it; to silence this, detach the tensor.",
             stacklevel=2,
         )
-    sources = (request.q, request.k, request.v) if packing is None else packing.sources
-    results: tuple[Tensor, Tensor] = _Attention.apply(
-        (run, request, packing), request.sinks, *sources
+    sources: tuple[Tensor | None, ...] = (
+        packing.sources if packing else (request.q, request.k, request.v)
     )
-    return results
+    if not (request.sinks is request.bias is request.qv is None):
+        sources += request.sinks, request.bias, request.qv
+    results = _Attention.apply((run, request, wants_lse, packing), *sources)
+    return results if wants_lse else (results, None)
 
 
 def backward(request: Request, backprop: Backprop) -> Tensor:
-    """Fill dq, dk and dv and return delta, in a way that a tracer sees if there is one."""
-    run = operators.backward_into if is_traced(request) else execute.backward
-    return run(request, backprop)
+    """Fill the gradients and return delta, in a way that a tracer sees if there is one."""
+    if _is_plain(request, backprop):
+        return execute.backward(request, backprop)
+    return operators.backward_into(request, backprop)
+
+
+def _is_plain(request: Request, backprop: Backprop) -> bool:
+    return not is_traced(request) and type(backprop.dout) is Tensor
 
 
 def _is_learnt(value: object) -> bool:
@@ -74,27 +81,25 @@ def _is_learnt(value: object) -> bool:
 
 
 class _Attention(torch.autograd.Function):
-    """The tensors that have gradients follow the call, so that autograd sees them."""
+    """Its inputs are the call, the sources of q, k and v, and if any exists: sinks, bias and qv."""
 
     @staticmethod
     def forward(
-        ctx: Any,
-        call: tuple[_Forward, Request, Packing | None],
-        sinks: Tensor | None,
-        *sources: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        run, request, packing = call
-        out, lse = run(request)
-        request.sinks = sinks  # the checks convert them, but their gradient has the caller's dtype
+        ctx: Any, call: tuple[_Forward, Request, bool, Packing | None], *_inputs: Tensor | None
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        run, request, wants_lse, packing = call
+        out, lse, form = run(request)
+        ctx.form = form = form or Form(request)
         # Checkpointing and offloading see only saved tensors, so ctx keeps no others.
-        ctx.save_for_backward(out, lse, *tensors_of(request))
-        ctx.options = options_of(request)
-        ctx.packing = packing and ([source.shape for source in sources], packing.unpack)
+        ctx.save_for_backward(out, lse, *form.tensors_of(request))
+        ctx.packing = packing and ([source.shape for source in packing.sources], packing.unpack)
+        if not wants_lse:
+            return out
         ctx.set_materialize_grads(False)
         return out, lse
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> _Gradients:
         saved = ctx.saved_tensors
         if not torch.is_grad_enabled():
             return None, *_gradients(ctx, saved, dout, dlse)
@@ -105,24 +110,48 @@ class _Attention(torch.autograd.Function):
 
 
 def _gradients(
-    ctx: Any, saved: Sequence[Any], dout: Tensor | None, dlse: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """Those of the sinks and of the sources."""
-    out, lse = saved[:2]
-    request = Request(*_in_field_order(saved[2:] + ctx.options))
-    sinks = request.sinks
+    ctx: Any, saved: Sequence[Tensor], dout: Tensor | None, dlse: Tensor | None
+) -> _Gradients:
+    """Those of `_Attention`'s tensors."""
+    out, lse, *tensors = saved
+    dout = torch.zeros_like(out) if dout is None else dout
+    gradients: tuple[Tensor, ...]
     if ctx.packing is None:
-        gradients = views = [
-            torch.empty_like(tensor, memory_format=torch.contiguous_format)
-            for tensor in (request.q, request.k, request.v)
-        ]
+        gradients = dq, dk, dv = (
+            torch.empty_like(tensors[0], memory_format=torch.contiguous_format),
+            torch.empty_like(tensors[1], memory_format=torch.contiguous_format),
+            torch.empty_like(tensors[2], memory_format=torch.contiguous_format),
+        )
     else:
         shapes, unpack = ctx.packing
-        gradients = [request.q.new_empty(shape) for shape in shapes]
-        views = unpack(*gradients)
-    dout = torch.zeros_like(out) if dout is None else dout
-    delta = backward(request, Backprop(out, lse, dout, dlse, *views))
-    return None if sinks is None else sinks_gradient(sinks, lse, delta), *gradients
+        gradients = tuple(map(out.new_empty, shapes))
+        dq, dk, dv = unpack(*gradients)
+
+    # The forward pass's form fixes every shape and dtype, so a repeated backward pass needs only
+    # this key. Hooks on saved tensors may have changed their strides.
+    form, key = ctx.form, None
+    has_extras = len(ctx.needs_input_grad) > 1 + len(gradients)
+    if dlse is None and not has_extras and type(dout) is Tensor and not in_any_mode():
+        modes = selection.epoch, torch.are_deterministic_algorithms_enabled()
+        key = modes, dout.stride(), dq.stride(), dk.stride(), *map(Tensor.stride, saved)
+        if (replay := form.backward_replays.get(key)) and replay(
+            (*tensors, out, lse, dout, None, dq, dk, dv, None, torch.empty_like(lse))
+        ):
+            return gradients
+
+    request = form.with_tensors(tensors)
+    sinks, bias = request.sinks, request.bias
+    dbias = bias.new_empty(bias.shape) if bias is not None and ctx.needs_input_grad[-2] else None
+    backprop = Backprop(out, lse, dout, dlse, dq, dk, dv, dbias)
+    if key is not None and _is_plain(request, backprop):
+        if replay := execute.run_backward(request, backprop)[1]:
+            form.backward_replays[key] = replay
+        return gradients
+    delta = backward(request, backprop)
+    if not has_extras:
+        return gradients
+    # Autograd gives each gradient its input's dtype. With qv, the backward pass has been refused.
+    return *gradients, None if sinks is None else sinks_gradient(sinks, lse, delta), dbias, None
 
 
 def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
@@ -169,16 +198,17 @@ def _refuse_tangents(arguments: Iterable[Any]) -> None:
 # tangents without a word.
 
 
-def _run_operator(request: Request) -> tuple[Tensor, ...]:
-    return below_autograd(operators.forward, *operators.flatten(request))
+def _run_operator(request: Request) -> tuple[Tensor, Tensor, None]:
+    out, lse = below_autograd(operators.forward, *operators.flatten(request))
+    return out, lse, None
 
 
 def _forward_kernel(*fields: Any) -> tuple[Tensor, ...]:
     _refuse_tangents(fields)
     request = Request(*fields)
     if needs_gradient(request):
-        return record(request, None, _run_operator)
-    return _run_operator(request)
+        return record(request, True, None, _run_operator)
+    return _run_operator(request)[:2]
 
 
 def _append_kernel(*fields: Any) -> tuple[Tensor, ...]:
@@ -186,9 +216,9 @@ def _append_kernel(*fields: Any) -> tuple[Tensor, ...]:
     return below_autograd(operators.append_and_forward, *fields)
 
 
-def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
+def _backward_kernel(operator: operators.Operator, *arguments: Any) -> tuple[Tensor, ...]:
     _refuse_tangents(arguments)
-    results = below_autograd(operators.backward, *arguments)
+    results = below_autograd(operator, *arguments)
     if torch.is_grad_enabled() and any(map(_is_learnt, arguments)):
         results = _FirstDerivatives.apply(results, *arguments)
     return results
@@ -196,4 +226,6 @@ def _backward_kernel(*arguments: Any) -> tuple[Tensor, ...]:
 
 torch.library.impl("flash_attn::forward", "Autograd", _forward_kernel)
 torch.library.impl("flash_attn::append_and_forward", "Autograd", _append_kernel)
-torch.library.impl("flash_attn::backward", "Autograd", _backward_kernel)
+for _name in ("backward", "backward_with_bias"):
+    _kernel = partial(_backward_kernel, getattr(operators, _name))
+    torch.library.impl(f"flash_attn::{_name}", "Autograd", _kernel)

@@ -26,14 +26,15 @@ class _Axes(NamedTuple):
 
 _ROWS, _LSE = _Axes(-4, -2), _Axes(-3, -2)
 _AXES = {
-    **dict.fromkeys(("q", "k", "v", "k_new", "v_new"), _ROWS),
+    **dict.fromkeys(("q", "k", "v", "qv", "k_new", "v_new"), _ROWS),
+    **dict.fromkeys(("bias", "mask_by_query", "mask_by_key"), _Axes(-4, -3)),
     **dict.fromkeys(
         ("alibi_slopes", "sinks", "q_descale", "k_descale", "v_descale"), _Axes(-2, -1)
     ),
     **dict.fromkeys(("seqused_q", "seqused_k", "leftpad_k", "rotary_positions"), _Axes(-1, None)),
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_new"), _Axes(None, None)),
     **dict.fromkeys(("batch_index", "page_table", "rng_state"), _Axes(None, None)),
-    **dict.fromkeys(("rotary_cos", "rotary_sin"), _Axes(None, None)),
+    **dict.fromkeys(("rotary_cos", "rotary_sin", "mask_runs", "mask_bitmaps"), _Axes(None, None)),
 }
 # With one of these, a sequence's rows are not its entry of the batch axis.
 _INDIRECT = ("cu_seqlens_q", "cu_seqlens_k", "cu_seqlens_new", "batch_index", "page_table")

@@ -5,12 +5,13 @@ is remembered; any other is converted and then looked up again.
 """
 
 from operator import is_
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from flash_attn.backends import reference
-from flash_attn.backends.interface import Backend
+from flash_attn.backends.interface import Backend, Replay
 from flash_attn.backends.selection import select
 from flash_attn.core.checks import check, check_backprop, lse_shape
 from flash_attn.core.request import (
@@ -23,7 +24,7 @@ from flash_attn.core.request import (
     tensors_of,
 )
 from flash_attn.dispatch import repeats
-from flash_attn.dispatch.repeats import Repeat
+from flash_attn.dispatch.repeats import Form
 
 _FP8 = torch.float8_e4m3fn
 _PLAIN_TYPES = frozenset({int, float, bool, type(None)})
@@ -31,47 +32,56 @@ _PLAIN_TYPES = frozenset({int, float, bool, type(None)})
 
 def forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Tensor | None]:
     """The output, and the LSE if it is wanted."""
+    return run_forward(request, wants_lse)[:2]
+
+
+def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, Form | None]:
+    """The same, and the call's form if it was remembered."""
     if request.deterministic or torch.are_deterministic_algorithms_enabled():
         request.splits = 1  # which asks for batch invariance
-    inputs = tensors_of(request)
-    signature, known = repeats.look_up(request, inputs, "out and lse" if wants_lse else "out")
+    signature, known = repeats.look_up(request, wants_lse)
     if known is not None:
-        out, lse = _new_results(request, known.sizes, known.lse_shape if wants_lse else None)
-        if known.replay((*inputs, out, lse)):
-            return out, lse
+        out, lse = _new_results(request, known.sizes, wants_lse)
+        if known.replay((*known.form.tensors_of(request), out, lse)):
+            return out, lse, known.form
 
-    converted = _unwrap_options(request)
+    given, unwrapped = tensors_of(request), _unwrap_options(request)
     sizes = check(request)
-    if converted or not all(map(is_, inputs, tensors_of(request))):
-        return forward(request, wants_lse)
-    shape = lse_shape(request, sizes)
+    if unwrapped or not all(map(is_, given, tensors_of(request))):
+        return run_forward(request, wants_lse)
     with torch.no_grad():
-        out, lse = _new_results(request, sizes, shape if wants_lse else None)
+        out, lse = _new_results(request, sizes, wants_lse)
         if replay := _backend(request, sizes).forward(request, sizes, out, lse):
-            repeats.remember(signature, Repeat(sizes, shape, replay))
-    return out, lse
+            repeats.remember(signature, request, sizes, replay)
+    return out, lse, None
 
 
 def backward(request: Request, backprop: Backprop) -> Tensor:
-    """Fill dq, dk and dv. Returns delta = sum(dout * out) - dlse, laid out as the LSE."""
+    """Fill the gradients. Returns delta = sum(dout * out) - dlse, laid out as the LSE."""
+    return run_backward(request, backprop)[0]
+
+
+def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay | None]:
+    """The same, and the replay that served these very operands, if it needs nothing zeroed."""
     if torch.are_deterministic_algorithms_enabled():
         request.deterministic = True
-    inputs = tensors_of(request) + backprop_tensors(backprop)
-    signature, known = repeats.look_up(request, inputs, "backward")
+    own = backprop_tensors(backprop)
+    signature, known = repeats.look_up(request, repeats.layouts(*own))
     if known is not None:
         delta = _new_delta(request, backprop)
-        if known.replay((*inputs, delta)):
-            return delta
+        if known.replay((*known.form.tensors_of(request), *own, delta)):
+            writes_all = request.seqused_q is request.seqused_k is request.leftpad_k is None
+            return delta, known.replay if writes_all else None
 
-    converted = _unwrap_options(request)
+    given, unwrapped = tensors_of(request) + own, _unwrap_options(request)
     sizes = check(request)
     check_backprop(request, sizes, backprop)
-    if converted or not all(map(is_, inputs, tensors_of(request) + backprop_tensors(backprop))):
-        return backward(request, backprop)
+    if unwrapped or not all(map(is_, given, tensors_of(request) + backprop_tensors(backprop))):
+        return backward(request, backprop), None
     delta = _new_delta(request, backprop)
     if replay := _backend(request, sizes).backward(request, sizes, backprop, delta):
-        repeats.remember(signature, Repeat(sizes, delta.shape, replay))
-    return delta
+        repeats.remember(signature, request, sizes, replay)
+    return delta, None
 
 
 def new_out(request: Request, sizes: Sizes) -> Tensor:
@@ -86,14 +96,12 @@ def new_out(request: Request, sizes: Sizes) -> Tensor:
 
 def new_lse(request: Request, sizes: Sizes) -> Tensor:
     """An uninitialised LSE."""
-    return request.q.new_empty(lse_shape(request, sizes), dtype=torch.float32)
+    return request.q.new_empty(*lse_shape(request, sizes), dtype=torch.float32)
 
 
-def _new_results(
-    request: Request, sizes: Sizes, shape_of_lse: tuple[int, ...] | None
-) -> tuple[Tensor, Tensor | None]:
+def _new_results(request: Request, sizes: Sizes, wants_lse: bool) -> tuple[Tensor, Tensor | None]:
     out = new_out(request, sizes)
-    lse = None if shape_of_lse is None else out.new_empty(shape_of_lse, dtype=torch.float32)
+    lse = new_lse(request, sizes) if wants_lse else None
     if request.seqused_q is not None:  # backends skip the rows that it leaves out
         out.zero_()
         if lse is not None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from flash_attn.core.checks import check
+from flash_attn.core.optional_tensors import tensor_field
 from flash_attn.core.request import FIELDS, Backprop, Request
 from flash_attn.core.torch_compat import replaceable_library
 from flash_attn.dispatch import execute
@@ -122,19 +123,21 @@ def backward_arguments(request: Request, backprop: Backprop) -> list[Any]:
     return fields[:_REQUIRED_FIELDS] + saved + fields[_REQUIRED_FIELDS:]
 
 
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
+def _backward(*arguments: Any, with_bias: bool = False) -> tuple[Tensor, ...]:
     request, saved = _split_backward(arguments)
-    gradients = _new_gradients(request)
+    gradients = _new_gradients(request, with_bias)
     return *gradients, execute.backward(request, Backprop(*saved, *gradients))
 
 
-def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+def _fake_backward(*arguments: Any, with_bias: bool = False) -> tuple[Tensor, ...]:
     request, _ = _split_backward(arguments)
-    return *_new_gradients(request), execute.new_lse(request, check(request))
+    return *_new_gradients(request, with_bias), execute.new_lse(request, check(request))
 
 
-def _new_gradients(request: Request) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in (request.q, request.k, request.v)]
+def _new_gradients(request: Request, with_bias: bool) -> list[Tensor]:
+    names = ("q", "k", "v", "bias") if with_bias else ("q", "k", "v")
+    tensors = [tensor_field(request, name) for name in names]
+    return [tensor.new_empty(tensor.shape) for tensor in tensors]
 
 
 forward = define("forward", _forward, _fake_forward, results=2)
@@ -144,12 +147,23 @@ append_and_forward = define(
 # It returns the gradients rather than filling them: Inductor 2.4 would merge three empty buffers
 # of one shape into one. The compiler removes the copies below.
 backward = define("backward", _backward, _fake_backward, results=4, more=_SAVED)
+# Saved programs expect four results of `backward`, so the bias's gradient needs another operator.
+backward_with_bias = define(
+    "backward_with_bias",
+    lambda *arguments: _backward(*arguments, with_bias=True),
+    lambda *arguments: _fake_backward(*arguments, with_bias=True),
+    results=5,
+    more=_SAVED,
+)
 
 
 def backward_into(request: Request, backprop: Backprop) -> Tensor:
     """`execute.backward` through the dispatcher."""
-    results: tuple[Tensor, ...] = backward(*backward_arguments(request, backprop))
+    operator = backward if backprop.dbias is None else backward_with_bias
+    results: tuple[Tensor, ...] = operator(*backward_arguments(request, backprop))
     backprop.dq.copy_(results[0])
     backprop.dk.copy_(results[1])
     backprop.dv.copy_(results[2])
-    return results[3]
+    if backprop.dbias is not None:
+        backprop.dbias.copy_(results[3])
+    return results[-1]

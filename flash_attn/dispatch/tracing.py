@@ -18,10 +18,11 @@ def is_traced(request: Request) -> bool:
         for field in "qkv":
             tensor_field(request, field)
         return True
+    return request.q.is_meta or in_any_mode()
+
+
+def in_any_mode() -> bool:
+    """The part of that test which needs no tensors."""
     return bool(
-        in_dispatch_mode()
-        or in_functorch()
-        or in_jit_trace()
-        or in_forward_ad()
-        or request.q.is_meta
+        _is_compiling() or in_dispatch_mode() or in_functorch() or in_jit_trace() or in_forward_ad()
     )

@@ -1,7 +1,7 @@
 """Attention over a cache of keys and values, for serving."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -10,6 +10,50 @@ from flash_attn.core.arguments import cache_lengths, window
 from flash_attn_3.private import _flash_attn_forward
 
 
+# fmt: off
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = ..., v: Tensor | None = ...,
+    qv: Tensor | None = ..., rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ...,
+    cache_seqlens: int | Tensor | None = ..., cache_batch_idx: Tensor | None = ...,
+    cache_leftpad: Tensor | None = ..., page_table: Tensor | None = ...,
+    cu_seqlens_q: Tensor | None = ..., cu_seqlens_k_new: Tensor | None = ...,
+    max_seqlen_q: int | None = ..., rotary_seqlens: Tensor | None = ...,
+    q_descale: Tensor | None = ..., k_descale: Tensor | None = ..., v_descale: Tensor | None = ...,
+    softmax_scale: float | None = ..., causal: bool = ..., window_size: Sequence[int] = ...,
+    attention_chunk: int = ..., softcap: float = ..., rotary_interleaved: bool = ...,
+    scheduler_metadata: Tensor | None = ..., num_splits: int = ..., pack_gqa: bool | None = ...,
+    sm_margin: int = ..., return_softmax_lse: Literal[False] = ..., *, s_aux: Tensor | None = ...,
+) -> Tensor: ...
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = ..., v: Tensor | None = ...,
+    qv: Tensor | None = ..., rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ...,
+    cache_seqlens: int | Tensor | None = ..., cache_batch_idx: Tensor | None = ...,
+    cache_leftpad: Tensor | None = ..., page_table: Tensor | None = ...,
+    cu_seqlens_q: Tensor | None = ..., cu_seqlens_k_new: Tensor | None = ...,
+    max_seqlen_q: int | None = ..., rotary_seqlens: Tensor | None = ...,
+    q_descale: Tensor | None = ..., k_descale: Tensor | None = ..., v_descale: Tensor | None = ...,
+    softmax_scale: float | None = ..., causal: bool = ..., window_size: Sequence[int] = ...,
+    attention_chunk: int = ..., softcap: float = ..., rotary_interleaved: bool = ...,
+    scheduler_metadata: Tensor | None = ..., num_splits: int = ..., pack_gqa: bool | None = ...,
+    sm_margin: int = ..., return_softmax_lse: Literal[True] = ..., *, s_aux: Tensor | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def flash_attn_with_kvcache(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Tensor | None = ..., v: Tensor | None = ...,
+    qv: Tensor | None = ..., rotary_cos: Tensor | None = ..., rotary_sin: Tensor | None = ...,
+    cache_seqlens: int | Tensor | None = ..., cache_batch_idx: Tensor | None = ...,
+    cache_leftpad: Tensor | None = ..., page_table: Tensor | None = ...,
+    cu_seqlens_q: Tensor | None = ..., cu_seqlens_k_new: Tensor | None = ...,
+    max_seqlen_q: int | None = ..., rotary_seqlens: Tensor | None = ...,
+    q_descale: Tensor | None = ..., k_descale: Tensor | None = ..., v_descale: Tensor | None = ...,
+    softmax_scale: float | None = ..., causal: bool = ..., window_size: Sequence[int] = ...,
+    attention_chunk: int = ..., softcap: float = ..., rotary_interleaved: bool = ...,
+    scheduler_metadata: Tensor | None = ..., num_splits: int = ..., pack_gqa: bool | None = ...,
+    sm_margin: int = ..., return_softmax_lse: bool = ..., *, s_aux: Tensor | None = ...,
+) -> Tensor | tuple[Tensor, Tensor]: ...
+# fmt: on
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -43,7 +87,7 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
     *,
     s_aux: Tensor | None = None,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """`flash_attn.flash_attn_with_kvcache`, with FP8, chunks and packed rows.
 
     Args:
@@ -79,6 +123,7 @@ def flash_attn_with_kvcache(
         softcap=softcap,
         rotary_interleaved=rotary_interleaved,
         num_splits=num_splits,
+        sm_margin=sm_margin,
         s_aux=s_aux,
     )
     return (out, lse) if return_softmax_lse else out

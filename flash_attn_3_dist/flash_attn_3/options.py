@@ -1,7 +1,7 @@
 """The options that FlashAttention-3's functions share, as a request.
 
-`pack_gqa`, `sm_margin` and `scheduler_metadata` tune only the schedule, which the kernels choose
-for themselves, so no function hands them on.
+`pack_gqa` and `scheduler_metadata` tune only the schedule, which the kernels choose for
+themselves, so no function hands them on.
 """
 
 import math
@@ -24,17 +24,14 @@ def new_request(
     descales: Sequence[Tensor | None] = (None, None, None),
     num_splits: int = 1,
     qv: Tensor | None = None,
+    sm_margin: int = 0,
 ) -> Request:
     """A request with no sequences or cache described yet."""
-    if qv is not None:
-        raise Problem(
-            "qv is not supported",
-            fix="where the sizes fit in 256, pass cat([q, qv], -1) as q and cat([k, v], -1) as k",
-        )
     if attention_chunk < 0:
         raise Problem(f"attention_chunk must be positive, or 0 for none, not {attention_chunk}")
     q, k, v = qkv
     request = Request(q, k, v, softmax_scale, *window(causal, window_size), softcap)
     request.chunk, request.splits, request.blind_lse = attention_chunk, num_splits, -math.inf
     request.q_descale, request.k_descale, request.v_descale = descales
+    request.qv, request.sm_margin = qv, sm_margin
     return request

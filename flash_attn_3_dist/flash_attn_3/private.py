@@ -57,7 +57,7 @@ def _flash_attn_forward(
     window = (window_size_left, window_size_right) if window_size is None else window_size
     descales = q_descale, k_descale, v_descale
     options = softmax_scale, causal, window, attention_chunk, softcap
-    request = new_request((q, k, v), *options, descales, num_splits, qv)
+    request = new_request((q, k, v), *options, descales, num_splits, qv, sm_margin)
     set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     request.seqused_q, request.seqused_k, request.leftpad_k = seqused_q, seqused_k, leftpad_k
     request.page_table, request.batch_index = page_table, kv_batch_idx
@@ -101,7 +101,9 @@ def _flash_attn_backward(
     `causal` and `window_size` are the spellings of FlashAttention 2.8.3's copy of this function.
     """
     window = (window_size_left, window_size_right) if window_size is None else window_size
-    request = new_request((q, k, v), softmax_scale, is_causal or causal, window, 0, softcap)
+    request = new_request(
+        (q, k, v), softmax_scale, is_causal or causal, window, 0, softcap, sm_margin=sm_margin
+    )
     set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     request.seqused_q, request.seqused_k, request.deterministic = sequed_q, sequed_k, deterministic
     return backward_into(request, dout, out, softmax_lse, (dq, dk, dv))

@@ -10,6 +10,7 @@ import torch
 
 import flash_attn
 from flash_attn.dispatch import execute
+from flash_attn_dist.errors import Problem
 
 NATIVE = ("hopper", "portable", "portable-99k")
 GPU_FAMILIES = [pytest.param(name, marks=pytest.mark.gpu) for name in (*NATIVE, "triton")]
@@ -59,8 +60,9 @@ def poison_results(patch):
     new_out, new_delta = execute.new_out, execute._new_delta
 
     def poisoned_delta(request, backprop):
-        for gradient in (backprop.dq, backprop.dk, backprop.dv):
-            gradient.fill_(math.nan)
+        for gradient in (backprop.dq, backprop.dk, backprop.dv, backprop.dbias):
+            if gradient is not None:
+                gradient.fill_(math.nan)
         return new_delta(request, backprop)
 
     patch.setattr(execute, "new_out", lambda *call: new_out(*call).fill_(math.nan))
@@ -85,7 +87,13 @@ def serve_with(family, test):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A test of a family that passes without running any kernel has shown nothing."""
-    result = yield
+    try:
+        result = yield
+    except Problem as problem:
+        undeclared = problem.what.startswith("the native CUDA backend has no kernels")
+        if undeclared and item.get_closest_marker("native_may_refuse"):
+            pytest.skip(problem.what)
+        raise
     for name in ("on", "on_gpu", "on_fp8"):
         if name in item.funcargs and not item.get_closest_marker("no_attention"):
             assert item.funcargs[name].kernels, "no attention kernel ran"

@@ -23,7 +23,9 @@ def visible(queries, keys, device, causal=False, window_size=(-1, -1), attention
     return mask
 
 
-def scores_of(q, k, softmax_scale=None, softcap=0.0, alibi_slopes=None, **mask):
+def scores_of(
+    q, k, softmax_scale=None, softcap=0.0, alibi_slopes=None, attn_bias=None, keep=None, **mask
+):
     """(..., heads, queries, keys) from (..., rows, heads, dim)."""
     (queries, heads, dim), keys = q.shape[-3:], k.shape[-3]
     k = k.double().repeat_interleave(heads // k.shape[-2], -2)
@@ -35,6 +37,12 @@ def scores_of(q, k, softmax_scale=None, softcap=0.0, alibi_slopes=None, **mask):
         own = torch.arange(keys - queries, keys, device=q.device)
         distance = (own[:, None] - torch.arange(keys, device=q.device)).abs()
         scores = scores - alibi_slopes.double()[..., None, None] * distance
+    if attn_bias is not None and attn_bias.dtype == torch.bool:
+        scores = scores.where(attn_bias, -math.inf)
+    elif attn_bias is not None:
+        scores = scores + attn_bias.double()
+    if keep is not None:
+        scores = scores.where(keep, -math.inf)
     return scores.where(visible(queries, keys, q.device, **mask), -math.inf)
 
 
@@ -95,7 +103,7 @@ def assert_close(got, wanted, name="out", roundings=1):
     """The error is that of about so many roundings to got's dtype, both in norm and at its worst.
 
     One rounding leaves a relative error of 0.21 eps in norm. Kernels also round the weights, and
-    their outputs have up to 0.32 eps. The bound is 0.5 eps, and a bfloat16 result that is 2% too
+    their outputs have up to 0.28 eps. The bound is 0.5 eps, and a bfloat16 result that is 2% too
     large has 2.6 eps.
     """
     assert got.shape == wanted.shape, f"{name} is {tuple(got.shape)}, not {tuple(wanted.shape)}"
@@ -117,7 +125,7 @@ def within(error, bound, what):
     assert error <= bound, f"{what} is off by {error:.3g}; the bound is {bound:.3g}"
 
 
-def assert_same_forward(got, wanted, lse_bound=1e-3):
+def assert_same_forward(got, wanted):
     """Compare two pairs (out, lse)."""
     assert got[0].is_contiguous() and got[1].dtype == torch.float32
     assert_close(got[0], wanted[0])
@@ -126,7 +134,7 @@ def assert_same_forward(got, wanted, lse_bound=1e-3):
     assert torch.equal(got[1].double()[~finite], wanted[1][~finite]), "LSE of rows with no key"
     if finite.any():
         error = (got[1] - wanted[1]).abs() / (1 + wanted[1].abs() / 16)
-        within(error[finite].max().item(), lse_bound, "the LSE")
+        within(error[finite].max().item(), 2e-4, "the LSE")
 
 
 def assert_same_training(inputs, call, define, through_lse=False):
@@ -150,4 +158,4 @@ def assert_same_training(inputs, call, define, through_lse=False):
 
 def assert_gradient_close(got, wanted, name="q"):
     """A sink's gradient sums rounded outputs of every row, with much cancellation."""
-    assert_close(got, wanted, f"d{name}", 16 if name == "s_aux" else 2)
+    assert_close(got, wanted, f"d{name}", 4 if name == "s_aux" else 2)

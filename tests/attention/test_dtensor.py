@@ -47,6 +47,10 @@ def training(mesh):
     compare(mesh, dense, WHOLE, **qkv(HEADS, heads=6, kv_heads=3))
     compare(mesh, dense, WHOLE, **qkv(ROWS))
     compare(mesh, partial(dense, alibi_slopes=torch.rand(2, 4)), HEADS, **qkv(HEADS))
+    compare(mesh, dense, BATCH, **qkv(BATCH), attn_bias=((4, 5, 7), None))
+    compare(mesh, dense, HEADS, **qkv(HEADS), attn_bias=((2, 4, 1, 7), WHOLE))
+    mask = flash_attn.prepare_mask(torch.rand(4, 5, 7) < 0.9)
+    compare(mesh, partial(dense, block_mask=mask), HEADS, **qkv(HEADS))
     stacked = (2, 5, 3, 2, 16), dtensor.Shard(3)
     compare(mesh, flash_attn.flash_attn_qkvpacked_func, HEADS, qkv=stacked)
 

@@ -9,6 +9,7 @@ from flash_attn.flash_attn_interface import _flash_attn_backward, flash_attn_gpu
 
 X = torch.zeros(2, 5, 4, 16, dtype=torch.bfloat16)
 PACKED, CU = X.flatten(0, 1), torch.tensor([0, 5, 10], dtype=torch.int32)
+FP8 = PACKED.to(torch.float8_e4m3fn)
 TABLE = torch.zeros(9, 4)
 
 
@@ -39,7 +40,7 @@ CASES = {
     r"q must be \(batch, seqlen, heads, dim\).*q is \(10, 4, 16\)": dense(q=PACKED),
     r"k and v must agree": dense(v=X[:, :4]),
     r"same head size": dense(k=X[..., :8]),
-    r"between 1 and 256": dense(**dict.fromkeys("qkv", X.repeat(1, 1, 1, 17))),
+    r"between 1 and 512": dense(**dict.fromkeys("qkv", X.repeat(1, 1, 1, 33))),
     r"multiple of that in k": dense(k=X[:, :, :3], v=X[:, :, :3]),
     r"one row for each of the 2 sequences": dense(k=X[:1], v=X[:1]),
     r"dropout_p must be.*not 1": dense(dropout_p=1),
@@ -52,6 +53,17 @@ CASES = {
     r"window_size.*use -1": dense(window_size=(None, 0)),
     r"alibi_slopes must have shape \(4\) or \(2, 4\)": dense(alibi_slopes=torch.zeros(3)),
     r"s_aux must be a tensor, not list": dense(s_aux=[0.0] * 4),
+    r"attn_bias.*\(3, 5, 5\).*not broadcast.*\(2, 4, 5, 5\)": dense(attn_bias=torch.zeros(3, 5, 5)),
+    r"attn_bias.*must be bool, float32 or.*not torch.int64": dense(attn_bias=CU[:1].long()),
+    r"attn_bias.*is on meta": dense(attn_bias=torch.zeros(5, device="meta")),
+    r"attn_bias.*every position of the cache": cache(cache_seqlens=3, attn_bias=torch.zeros(3)),
+    r"block_mask must come from prepare_mask.*Tensor": dense(block_mask=torch.ones(5, 5).bool()),
+    r"block_mask has shape \(1, 1, 5, 6\).*\(2, 4, 5, 5\)": dense(
+        block_mask=flash_attn.prepare_mask(torch.ones(5, 6).bool())
+    ),
+    r"prepare_mask takes.*\(9, 4\) torch.float32": lambda: flash_attn.prepare_mask(TABLE),
+    r"k_descale is given and k is torch.bfloat16": cache(k_descale=torch.ones(2, 4)),
+    r"v_descale has shape \(3,\).*\(2, 4\)": varlen(k=FP8, v=FP8, v_descale=torch.ones(3)),
     r"q must be \(total, heads, dim\)": varlen(q=X),
     r"cu_seqlens_q must be a tensor, not list": varlen(cu_seqlens_q=[0, 5, 10]),
     r"cu_seqlens_k must have shape \(3\), not \(2,\)": varlen(cu_seqlens_k=CU[:2]),
@@ -65,7 +77,7 @@ CASES = {
     r"num_splits must be.*not None": cache(num_splits=None),
     r"pass cache_seqlens": cache(k=X, v=X),
     r"the new v must be a tensor": cache(k=X, cache_seqlens=0),
-    r"as the cache is": cache(k=X.half(), v=X.half(), cache_seqlens=0),
+    r"as q is": cache(k=X.half(), v=X.half(), cache_seqlens=0),
     r"rotate new keys, but there are none": cache(rotary_cos=TABLE, rotary_sin=TABLE),
     r"rotary_sin must be a tensor": cache(k=X, v=X, cache_seqlens=0, rotary_cos=TABLE),
     r"1 to 8 columns": cache(k=X, v=X, cache_seqlens=0, rotary_cos=TABLE.T, rotary_sin=TABLE.T),

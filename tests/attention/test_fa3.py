@@ -155,13 +155,20 @@ def test_hints_change_nothing(on):
     q, used = on.randn(2, 5, 2, 64), on.ints([3, 5])
     metadata = fa3.get_scheduler_metadata(2, 5, 5, 2, 2, 64, used)
     call = partial(fa3.flash_attn_with_kvcache, q, q, q, cache_seqlens=used)
-    assert torch.equal(call(scheduler_metadata=metadata, pack_gqa=True, sm_margin=8), call())
+    assert torch.equal(call(scheduler_metadata=metadata, pack_gqa=True), call())
+
+
+@pytest.mark.parametrize("margin", [8, 1000])
+def test_sm_margin_changes_no_result(on, margin):
+    q, (k, v) = on.randn(2, 700, 16, 64), on.randn(2, 2, 700, 4, 64)
+    call = partial(fa3.flash_attn_func, sm_margin=margin, return_attn_probs=True)
+    assert_same_training({"q": q, "k": k, "v": v}, call, define)
 
 
 @pytest.mark.parametrize(
     ("message", "options"),
     [
-        ("qv is not supported", {"qv": torch.zeros(1)}),
+        ("qv must have shape", {"qv": torch.zeros(1)}),
         ("attention_chunk must be positive", {"attention_chunk": -1}),
         ("are for float8_e4m3fn", {"k_descale": torch.ones(1, 2)}),
     ],

@@ -6,6 +6,7 @@ import operator
 import os
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,17 @@ def test_signature(module, signature):
     ]
     assert inspect.isfunction(function)
     assert f"{name}{inspect.Signature(parameters)}" == signature
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="needs typing.get_overloads")
+@pytest.mark.parametrize("name", [name for name in flash_attn.__all__ if "flash_attn_" in name])
+def test_overloads_have_every_parameter(name):
+    def outline(function):
+        parameters = inspect.signature(function).parameters.values()
+        return [(p.name, p.kind, p.default is p.empty) for p in parameters]
+
+    function = getattr(flash_attn, name)
+    assert list(map(outline, typing.get_overloads(function))) == [outline(function)] * 3
 
 
 def test_what_libraries_detect():

@@ -15,8 +15,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 import flash_attn
 from flash_attn.backends.native import Native, abi, loader
 from flash_attn.core import torch_compat
-from flash_attn.core.request import Backprop, Request
-from flash_attn.dispatch import execute
+from flash_attn.core.request import FIELDS, TENSOR_FIELDS, Backprop, Request
+from flash_attn.dispatch import execute, repeats
 from flash_attn_dist.machine import Gpu
 from tests.attention.modes import deterministic_algorithms
 
@@ -133,6 +133,16 @@ def test_repeated_call_follows_addresses_and_stream(mock, monkeypatch):
     assert torch.equal(call(shifted, k, v)[0], q)
 
 
+@pytest.mark.parametrize("field", FIELDS)
+def test_signature_overlooks_no_field(field):
+    q, signatures = randn(2, 2, 2, 16), set()
+    for value in (q, q[:, :1], q.transpose(0, 1), q.half()):
+        request = Request(q, q, q)
+        setattr(request, field, value if field in TENSOR_FIELDS else 2 + len(signatures))
+        signatures.add(repeats.look_up(request, None)[0])
+    assert len(signatures) == 4
+
+
 def test_cache_call_is_remembered_with_all_its_tensors(mock):
     def tensors():
         q, k, v, *caches = randn(5, 2, 3, 2, 16)
@@ -158,6 +168,32 @@ def test_packed_training_is_remembered(mock):
     _first = step()
     with only_remembered_calls():
         mock.saw(**step())
+
+
+@pytest.mark.parametrize("stacked", [False, True], ids=["separate", "qkvpacked"])
+def test_repeated_backward_follows_strides_and_the_switch(mock, stacked):
+    def step(relayout=lambda x: x, hook=lambda x: x, switch=False):
+        qkv, dout = randn(2, 5, 3, 2, 16).requires_grad_(), relayout(randn(2, 5, 2, 16))
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, hook):
+            out = (
+                flash_attn.flash_attn_qkvpacked_func(qkv)
+                if stacked
+                else flash_attn.flash_attn_func(*qkv.unbind(2))
+            )
+        with deterministic_algorithms(switch):
+            (dqkv,) = torch.autograd.grad(out, qkv, dout)
+        mock.saw(dout=dout, deterministic=switch)
+        assert torch.equal(dqkv, torch.cat((dout[:, :, None], qkv[:, :, 1:]), 2))
+
+    def heads_first(x):
+        return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+    for change in ({}, {"relayout": heads_first}, {"hook": heads_first}, {"switch": True}):
+        for _ in range(3):
+            step(**change)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(execute, "run_backward", None)
+        step()
 
 
 def test_converted_tensors_are_converted_each_time(mock):
@@ -188,6 +224,22 @@ def test_determinism_switch_reaches_a_remembered_call(mock):
             mock.saw(splits=switch)
             out.sum().backward()
             mock.saw(deterministic=switch)
+
+
+FP8_CACHE = randn(1, 3, 2, 16, dtype=torch.float8_e4m3fn)
+UNDECLARED = {
+    "attn_bias": {"attn_bias": torch.zeros(3)},
+    "block_mask": {"block_mask": flash_attn.prepare_mask(torch.ones(3, 3).bool())},
+    "head size 512": {"v": randn(1, 3, 2, 512)},
+    "an FP8 cache under torch.bfloat16": {"k": FP8_CACHE, "v": FP8_CACHE},
+}
+
+
+@pytest.mark.parametrize("feature", UNDECLARED)
+def test_what_the_library_cannot_do_is_refused(mock, feature):
+    arguments = dict.fromkeys("qkv", randn(1, 3, 2, 16)) | UNDECLARED[feature]
+    with pytest.raises(RuntimeError, match=f"(?s)no kernels for {feature}.*BACKEND=triton"):
+        flash_attn.flash_attn_func(**arguments)
 
 
 def test_tensor_with_no_memory_is_refused(mock):

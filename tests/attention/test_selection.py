@@ -111,7 +111,10 @@ def test_blocks_that_overlap_leave_nothing_forced(machine):
 @pytest.mark.parametrize("field", FIELDS[3:])
 def test_a_field_that_a_family_does_not_list_is_refused(field):
     q = torch.zeros(1, 2, 2, 16)
-    request, options = Request(q, q, q), {"dtypes": [q.dtype], "max_head_dim": 16}
+    request, options = (
+        Request(q, q, q),
+        {"dtypes": [q.dtype], "fp8_cache": False, "max_head_dim": 16},
+    )
     features = Features("toy", handles=set(FIELDS) - {field}, alternative="triton", **options)
     sizes = check(request)
     features.check(request, sizes)

@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 
+from flash_attn import prepare_mask
+from flash_attn.core.arguments import set_masks
 from flash_attn.core.request import Request
 
 
@@ -60,6 +62,25 @@ def packed_append():
     return request
 
 
+def masked(shape, queries, keys, **options):
+    """Whole blocks, hidden blocks and speckled ones."""
+    request = dense(queries, keys, **options)
+    rows, columns = (torch.arange(n) // 128 for n in shape[-2:])
+    share = (rows[:, None] + columns + torch.arange(shape[0])[:, None, None]) % 3 / 2
+    set_masks(request, request.bias, prepare_mask(torch.rand(shape) < share))
+    return request
+
+
+def holes(*shape):
+    return randn(*shape).masked_fill(torch.rand(shape) < 0.5, -math.inf)
+
+
+def fp8_cache(**options):
+    request = cache((5, 19), k_descale=torch.rand(2, 2) / 100, v_descale=-torch.rand(2), **options)
+    request.k, request.v = (x.to(torch.float8_e4m3fn) for x in (request.k, request.v))
+    return request
+
+
 def random_geometry(seed):
     rng = random.Random(seed)
     batch = rng.randint(1, 3)
@@ -82,6 +103,15 @@ TRAINING = {
     "sinks": lambda: dense(20, 9, window_right=0, sinks=torch.tensor([1.0, -math.inf])),
     "dropout": lambda: dense(batch=2, dropout=0.3, rng_state=torch.tensor([2**32 - 1, 77])),
     "dk and dv apart": lambda: dense(dim=136, value_dim=64),
+    "head size 512": lambda: dense(dim=264, value_dim=512),
+    "bias of every score": lambda: dense(40, 20, batch=2, bias=holes(2, 2, 40, 20), softcap=3.0),
+    "bias of heads and keys": lambda: dense(
+        40, 20, batch=2, bias=torch.randn(2, 1, 20), window_right=0
+    ),
+    "bias of queries": lambda: dense(bias=holes(20, 1), blind_lse=-math.inf),
+    "boolean bias": lambda: dense(bias=torch.rand(37, 20).T < 0.1),
+    "block mask": lambda: masked((2, 140, 270), 140, 270, window_left=200),
+    "block mask of keys, and bias": lambda: masked((1, 1, 270), 130, 270, heads=1, bias=randn(270)),
     "misaligned": misaligned,
     "packed": lambda: packed((0, 33, 33, 37), (0, 9, 20, 20), window_right=0),
     "packed with unused rows": lambda: packed(
@@ -104,6 +134,9 @@ INFERENCE = {
     "interleaved rotary": lambda: cache((5, 19), rotary_dim=12, window_right=0),
     "rotary by halves": lambda: cache((5,), rotary_dim=6, rotary_interleaved=False),
     "rotary with no new rows": lambda: cache((5,), new=0, rotary_dim=16),
+    "FP8 cache": lambda: fp8_cache(),
+    "latent FP8 cache": lambda: fp8_cache(qv=randn(2, 2, 4, 16), dim=16),
+    "bias over a left pad": lambda: cache((9, 20), leftpad_k=ints(4, 0), bias=holes(2, 4, 2, 24)),
     "packed append": packed_append,
     "pages": lambda: cache(
         (7, -1), entries=5, room=3, page_table=ints((4, 0, 2, -1), (-1, -1, -1, 99))

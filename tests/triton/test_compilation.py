@@ -14,7 +14,7 @@ from flash_attn.backends.triton.gpu import Gpu
 from flash_attn.core.checks import check
 from flash_attn.core.request import Backprop
 from flash_attn.dispatch import execute
-from tests.triton.cases import cache, dense, ints, packed
+from tests.triton.cases import cache, dense, fp8_cache, ints, masked, packed
 
 KB = 1024
 # The compiler's backend and architecture, wave size, shared memory, and matrix instruction.
@@ -43,6 +43,7 @@ def variants(request, gpu):
     launches = [*plan.forward_launches(request, sizes, out, lse, gpu)]
     if request.k_new is None:
         backprop = Backprop(out, lse, out, None, request.q, request.k, request.v)
+        backprop.dbias = request.bias
         launches += plan.backward_launches(request, sizes, backprop, lse, gpu)
     return {launch.variant() for launch in launches}
 
@@ -76,6 +77,15 @@ def test_amd_kernels_use_matrix_instructions_and_fit(name, dim, dtype, every_fea
         expected |= {"rotate_queries", "merge"}
     requests = dense(dim=dim, **training), cache((5,), dim=dim, **serving)
     assert check_compiled(name, *(cast(request, dtype) for request in requests)) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gfx942", "gfx1100", "sm_86"])
+def test_masks_fp8_caches_and_wide_heads_compile_and_fit(name):
+    gpu, bias = gpu_named(name), torch.zeros(20, 37)
+    requests = masked((1, 20, 37), 20, 37, dim=128, bias=bias), fp8_cache(), dense(dim=512)
+    names = {v.compile(gpu).name for request in requests for v in variants(request, gpu)}
+    assert names == MULTIPLYING | {"backward_bias", "append"}
 
 
 def cast(request, dtype):

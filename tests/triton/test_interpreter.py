@@ -32,10 +32,12 @@ def results_of(family, name):
     request = (TRAINING | INFERENCE)[name]()
     with flash_attn.use_backend(family), flash_attn.record_kernels() as kernels:
         out, lse = execute.forward(request)
-        results = {"out": out, "lse": lse, "k": request.k, "v": request.v}
+        results = {"out": out, "lse": lse, "k": request.k.float(), "v": request.v.float()}
         if name in TRAINING:
             dq, dk, dv = (x.new_empty(x.shape) for x in (request.q, request.k, request.v))
             backprop = Backprop(out, lse, torch.randn_like(out), torch.randn_like(lse), dq, dk, dv)
+            if request.bias is not None and request.bias.is_floating_point():
+                results["dbias"] = backprop.dbias = request.bias.new_empty(request.bias.shape)
             execute.backward(request, backprop)
             results |= {"dq": dq, "dk": dk, "dv": dv}
     assert {kernel.family for kernel in kernels} == {family}
@@ -50,6 +52,27 @@ def compare(name):
 @pytest.mark.parametrize("name", TRAINING | INFERENCE)
 def test_agrees_with_the_reference(interpreted, name):
     interpreted(compare, name)
+
+
+def append_every_half():
+    values = torch.arange(2**16).to(torch.int16).view(torch.float16).view(1, 64, 2, 512)
+    cache = torch.zeros(2, *values.shape).to(torch.float8_e4m3fn)
+    with flash_attn.use_backend("triton"):
+        flash_attn.flash_attn_with_kvcache(values[:, :1], *cache, values, values, cache_seqlens=0)
+    wanted = values.float().clamp(-448, 448).to(torch.float8_e4m3fn)
+    torch.testing.assert_close(cache[0].float(), wanted.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def read_every_byte():
+    v = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).view(1, 1, 1, 256)
+    with flash_attn.use_backend("triton"):
+        out = flash_attn.flash_attn_with_kvcache(torch.zeros(1, 1, 1, 16).half(), v[..., :16], v)
+    torch.testing.assert_close(out, v.half(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("check", [append_every_half, read_every_byte])
+def test_fp8_conversions_are_pytorchs(interpreted, check):
+    interpreted(check)
 
 
 def attend_without_lse():

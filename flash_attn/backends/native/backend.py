@@ -12,15 +12,19 @@ from flash_attn.backends.layout import LayoutError
 from flash_attn.backends.native import abi, calls, loader
 from flash_attn.backends.staging import Staging
 from flash_attn.core.request import (
+    BACKWARD_OPERANDS,
+    FORWARD_OPERANDS,
     Backprop,
     Operands,
     Request,
     Sizes,
-    backward_operands,
-    forward_operands,
+    backprop_tensors,
+    operands_of,
 )
 from flash_attn_dist import remedies
 from flash_attn_dist.errors import Problem
+
+_Direction = Literal["forward", "backward"]
 
 
 class Native:
@@ -31,6 +35,7 @@ class Native:
         "native CUDA",
         handles=(*COMMON_FIELDS, "q_descale", "k_descale", "v_descale"),
         dtypes=(torch.float16, torch.bfloat16, torch.float8_e4m3fn),
+        fp8_cache=False,
         max_head_dim=256,
         alternative="triton",
     )
@@ -42,11 +47,10 @@ class Native:
         self, request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None
     ) -> Replay | None:
         try:
-            return self._run("forward", request, sizes, forward_operands(request, out, lse))
+            return self._forward(request, sizes, out, lse)
         except LayoutError:
             staging = Staging(request, sizes)
-        operands = forward_operands(staging.request, staging.output(out), lse)
-        self._run("forward", staging.request, staging.sizes, operands)
+        self._forward(staging.request, staging.sizes, staging.output(out), lse)
         staging.write_back()
         return None
 
@@ -54,26 +58,30 @@ class Native:
         self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor
     ) -> Replay | None:
         try:
-            operands = backward_operands(request, backprop, delta)
-            return self._run("backward", request, sizes, operands)
+            return self._backward(request, sizes, backprop, delta)
         except LayoutError:
             staging = Staging(request, sizes)
-        operands = backward_operands(staging.request, staging.backprop(backprop), delta)
-        self._run("backward", staging.request, staging.sizes, operands)
+        self._backward(staging.request, staging.sizes, staging.backprop(backprop), delta)
         staging.write_back()
         return None
 
-    def _run(
-        self,
-        direction: Literal["forward", "backward"],
-        request: Request,
-        sizes: Sizes,
-        operands: Operands,
+    def _forward(self, request: Request, sizes: Sizes, out: Tensor, lse: Tensor | None) -> Replay:
+        operands = operands_of(request, FORWARD_OPERANDS, out, lse)
+        call = calls.forward_call(request, sizes, self._family, operands)
+        return self._launch("forward", call, operands)
+
+    def _backward(
+        self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor
     ) -> Replay:
-        describe = calls.forward_call if direction == "forward" else calls.backward_call
-        call = describe(request, sizes, self._family, operands)
+        operands = operands_of(request, BACKWARD_OPERANDS, *backprop_tensors(backprop), delta)
+        call = calls.backward_call(request, sizes, self._family, operands)
+        return self._launch("backward", call, operands)
+
+    def _launch(
+        self, direction: _Direction, call: calls.Call, operands: calls.NamedOperands
+    ) -> Replay:
         launch = _Launcher(self._device, direction, call).launch
-        if not launch(operands):
+        if not launch(tuple(operands.values())):
             raise LayoutError
         return launch
 
@@ -81,9 +89,7 @@ class Native:
 class _Launcher:
     """One call of fa_forward or fa_backward. Declaring `argtypes` would double its cost."""
 
-    def __init__(
-        self, device: torch.device, direction: Literal["forward", "backward"], call: calls.Call
-    ) -> None:
+    def __init__(self, device: torch.device, direction: _Direction, call: calls.Call) -> None:
         self._device, self._direction, self._call = device, direction, call
         self._library = loader.library_for(device)
         self._entry = getattr(self._library, f"fa_{direction}")

@@ -13,15 +13,13 @@ from flash_attn.backends.layout import (
     ALIGNMENT,
     ROTARY_DTYPES,
     LayoutError,
+    broadcast_strides,
     stride_mask,
     strides_of,
 )
 from flash_attn.backends.native import abi
 from flash_attn.core import torch_compat
 from flash_attn.core.request import (
-    BACKWARD_OPERANDS,
-    FORWARD_OPERANDS,
-    Operands,
     Request,
     Sizes,
     spelling,
@@ -40,46 +38,43 @@ _C_NAMES = {
 }
 
 
-class _Form:
-    """A call's struct, and where each operand goes in it."""
-
-    def __init__(self, struct: Mapping[str, Any], operands: Sequence[str]) -> None:
-        self.layout, self.operands = abi.Layout(struct), operands
-        self.c_names = [_C_NAMES.get(name, name) for name in operands]
-
-
 # The host structs that fa_forward_call points to lie behind it, in the same buffer.
 _POINTED_TO = {"append": "append.k.data", "descale": "q_descale.data"}
-_FORWARD = _Form(
+_FORWARD = abi.Layout(
     {
         **abi.FORWARD_CALL,
         **{f"append.{name}": kind for name, kind in abi.APPEND.items()},
         **dict.fromkeys(_DESCALES, abi.DESCALE),
-    },
-    FORWARD_OPERANDS,
+    }
 )
-_BACKWARD = _Form(abi.BACKWARD_CALL, BACKWARD_OPERANDS)
-_STREAM_WORD = _FORWARD.layout.word["stream"]
+_BACKWARD = abi.Layout(abi.BACKWARD_CALL)
+_STREAM_WORD = _FORWARD.word["stream"]
+
+NamedOperands = Mapping[str, Tensor | None]
 
 
 class Call:
     """fa_forward_call or fa_backward_call. Raises LayoutError if a tensor needs staging."""
 
     def __init__(
-        self, form: _Form, values: dict[str, float], operands: Operands, linked: Sequence[str] = ()
+        self,
+        layout: abi.Layout,
+        values: dict[str, float],
+        operands: NamedOperands,
+        linked: Sequence[str] = (),
     ) -> None:
         """`linked` names the pointers to host structs that are not null."""
-        word = form.layout.word
+        word = layout.word
         self._device = int(values["device"])
         self._links = [(word[name], word[_POINTED_TO[name]] * abi.WORD_BYTES) for name in linked]
         # Pairs of a word and the index of the operand whose address it holds.
         self._tensors: list[tuple[int, int]] = []  # fa_tensor, which must be aligned
         self._arrays: list[tuple[int, int]] = []
-        for index, tensor in enumerate(operands):
+        for index, (field, tensor) in enumerate(operands.items()):
             if tensor is None:
                 continue
-            name = form.c_names[index]
-            _check_storage(form.operands[index], tensor)
+            name = _C_NAMES.get(field, field)
+            _check_storage(field, tensor)
             if name in word:
                 self._arrays.append((word[name], index))
             elif f"{name}.row_stride" in word:
@@ -88,11 +83,12 @@ class Call:
                 values[f"{name}.head_stride"] = head
                 self._tensors.append((word[f"{name}.data"], index))
             elif f"{name}.data" in word:
-                values[f"{name}.batch_stride"], values[f"{name}.head_stride"] = tensor.stride()
+                batch, head = broadcast_strides(tensor, 2)
+                values[f"{name}.batch_stride"], values[f"{name}.head_stride"] = batch, head
                 self._arrays.append((word[f"{name}.data"], index))
             else:
                 assert name == "sinks", name  # the LSE counts them, so the backward pass need not
-        self._words = array(abi.POINTER, form.layout.pack(values))
+        self._words = array(abi.POINTER, layout.pack(values))
 
     def fill(self, operands: Sequence[Any]) -> "array[int] | None":
         """The struct for these operands, on the current stream. None if one is misaligned."""
@@ -110,7 +106,7 @@ class Call:
         return words
 
 
-def forward_call(request: Request, sizes: Sizes, family: int, operands: Operands) -> Call:
+def forward_call(request: Request, sizes: Sizes, family: int, operands: NamedOperands) -> Call:
     """fa_forward_call."""
     values, linked = _attention(request, sizes, family), []
     values["blind_lse"], values["splits"] = request.blind_lse, max(request.splits, 0)
@@ -124,7 +120,7 @@ def forward_call(request: Request, sizes: Sizes, family: int, operands: Operands
     return Call(_FORWARD, values, operands, linked)
 
 
-def backward_call(request: Request, sizes: Sizes, family: int, operands: Operands) -> Call:
+def backward_call(request: Request, sizes: Sizes, family: int, operands: NamedOperands) -> Call:
     """fa_backward_call."""
     values = _attention(request, sizes, family)
     values["deterministic"] = bool(request.deterministic)

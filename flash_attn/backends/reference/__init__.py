@@ -8,12 +8,14 @@ import torch
 from flash_attn.backends.interface import COMMON_FIELDS, Features
 from flash_attn.backends.reference.backward import backward
 from flash_attn.backends.reference.forward import forward
+from flash_attn.core.request import MASK_FIELDS
 
 FEATURES = Features(
     "reference",
-    handles=(*COMMON_FIELDS, "q_descale", "k_descale", "v_descale"),
+    handles=(*COMMON_FIELDS, "q_descale", "k_descale", "v_descale", "bias", "qv", *MASK_FIELDS),
     dtypes=(torch.float16, torch.bfloat16, torch.float32, torch.float8_e4m3fn),
-    max_head_dim=256,
+    fp8_cache=True,
+    max_head_dim=512,
     alternative="auto",
 )
 

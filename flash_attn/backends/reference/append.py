@@ -30,6 +30,9 @@ def append(request: Request, sizes: Sizes) -> Request:
             k = _rotated(request, k, firsts[index], moving=True)
             rows = queries[index].of(q)[0]
             rows.copy_(_rotated(request, rows, firsts[index], request.rotary_moves_queries))
+        if request.k.dtype is not k.dtype:
+            k = _quantized(k, request.k_descale, sizes, index)
+            v = _quantized(v, request.v_descale, sizes, index)
         if request.k.numel():
             _write(indexable(request.k), room, starts[index], indexable(k))
             _write(indexable(request.v), room, starts[index], indexable(v))
@@ -42,6 +45,13 @@ def _rotated(request: Request, rows: Tensor, first: int, moving: bool) -> Tensor
     return rotate(
         rows, request.rotary_cos, request.rotary_sin, positions, request.rotary_interleaved
     )
+
+
+def _quantized(rows: Tensor, descale: Tensor | None, sizes: Sizes, sequence: int) -> Tensor:
+    rows, fp8 = rows.float(), torch.finfo(torch.float8_e4m3fn)
+    if descale is not None:
+        rows = rows / descale.expand(sizes.batch, sizes.kv_heads)[sequence, :, None]
+    return rows.clamp(fp8.min, fp8.max).to(torch.float8_e4m3fn)
 
 
 def _write(cache: Tensor, room: Span | PagedSpan, start: int, rows: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The backward pass, which recomputes each tile's weights from the LSE."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -21,8 +22,12 @@ def backward(request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) 
             delta -= backprop.dlse
         for gradient in (backprop.dq, backprop.dk, backprop.dv):
             gradient.zero_()
+        given = backprop.dbias
+        dbias = None if given is None else torch.zeros_like(given, dtype=torch.float32)
         for group in groups(request, sizes):
-            _backward_of(group, request, sizes, backprop, delta)
+            _backward_of(group, request, sizes, replace(backprop, dbias=dbias), delta)
+        if given is not None and dbias is not None:
+            given.copy_(dbias)
 
 
 def _backward_of(
@@ -41,7 +46,11 @@ def _backward_of(
             logits = tiles.logits(rows, columns)
             weights = (tiles.scores(logits, rows, columns) - lse[..., rows, :]).exp()
             dweights = tiles.drop(dout_rows @ tiles.v[..., columns, :].mT, rows, columns)
-            dlogits = weights * (dweights - delta[..., rows, :]) * sizes.scale
+            dscores = weights * (dweights - delta[..., rows, :])
+            if backprop.dbias is not None:
+                dbias = tiles.part_of(backprop.dbias, rows, columns)
+                dbias += dscores.sum_to_size(dbias.shape)
+            dlogits = dscores * sizes.scale
             if request.softcap:
                 dlogits *= 1 - (logits / request.softcap).square()
             dropped = tiles.drop(weights, rows, columns)

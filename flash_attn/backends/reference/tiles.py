@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from flash_attn.backends.reference import dropout
+from flash_attn.backends.reference.block_mask import BlockMask
 from flash_attn.backends.reference.sequences import Group
 from flash_attn.core.request import Request, Sizes
 
@@ -25,6 +26,10 @@ class Tiles:
         self.q = self._operand(group.queries.of(request.q), request.q_descale)
         self.k = self._operand(group.keys.of(request.k), request.k_descale)
         self.v = self._operand(group.keys.of(request.v), request.v_descale)
+        self._qv = None if request.qv is None else self._operand(group.queries.of(request.qv), None)
+        self._first_key = group.keys.rows.start  # in a cache, the left pad
+        has_mask = request.mask_by_query is not None
+        self._mask = BlockMask(request, sizes, group.sequences) if has_mask else None
         self._queries, self._keys = len(group.queries.rows), len(group.keys.rows)
         # Bounded sides are capped, so that a window of sys.maxsize cannot overflow.
         reach = self._queries + self._keys
@@ -48,16 +53,20 @@ class Tiles:
         first, end = top - self._left, bottom + self._right + 1
         if chunk > 0:
             first, end = max(first, top // chunk * chunk), min(end, (bottom // chunk + 1) * chunk)
-        return _blocks(max(first, 0), min(end, self._keys))
+        for columns in _blocks(max(first, 0), min(end, self._keys)):
+            if self._mask is None or not self._mask.hides_all(rows, columns):
+                yield columns
 
     def logits(self, rows: slice, columns: slice) -> Tensor:
         """Scaled and capped products."""
-        logits = self.q[..., rows, :] @ self.k[..., columns, :].mT * self._sizes.scale
-        softcap = self._request.softcap
+        products = self.q[..., rows, :] @ self.k[..., columns, :].mT
+        if self._qv is not None:
+            products += self._qv[..., rows, :] @ self.v[..., columns, :].mT
+        logits, softcap = products * self._sizes.scale, self._request.softcap
         return softcap * torch.tanh(logits / softcap) if softcap else logits
 
     def scores(self, logits: Tensor, rows: slice, columns: slice) -> Tensor:
-        """The logits with ALiBi, and -inf where a key is hidden."""
+        """The logits with ALiBi and the bias, and -inf where a key is hidden."""
         request = self._request
         diagonal = self._indices(rows)[:, None] + (self._keys - self._queries)
         key = self._indices(columns)
@@ -68,7 +77,23 @@ class Tiles:
         hidden = (ahead < -self._left) | (ahead > self._right)
         if request.chunk > 0:
             hidden |= key // request.chunk != diagonal // request.chunk
+        if self._mask is not None:
+            kept = self._mask.kept(self._indices(rows)[:, None], key)
+            hidden = hidden | ~self._split_head_axis(kept)
+        if request.bias is not None:
+            bias = self.part_of(request.bias, rows, columns)
+            if bias.dtype == torch.bool:
+                hidden = hidden | ~bias
+            else:
+                logits = logits + bias
         return logits.masked_fill(hidden, -math.inf)
+
+    def part_of(self, bias: Tensor, rows: slice, columns: slice) -> Tensor:
+        """A tile's view of the bias or its gradient. Axes that are broadcast keep the extent 1."""
+        bias = bias[(None,) * (4 - bias.dim())]
+        keys = slice(columns.start + self._first_key, columns.stop + self._first_key)
+        parts = zip(bias.shape, (self._sequences, slice(None), rows, keys), strict=True)
+        return self._split_head_axis(bias[tuple(part if n > 1 else slice(1) for n, part in parts)])
 
     def kept(self, rows: slice, columns: slice) -> Tensor:
         """Which weights dropout keeps."""
@@ -89,7 +114,13 @@ class Tiles:
         tensor = self.split_heads(tensor).to(
             torch.float32, memory_format=torch.contiguous_format, copy=True
         )
-        return tensor if descale is None else tensor * self._per_head(descale[self._sequences])
+        if descale is None:
+            return tensor
+        descale = descale.expand(self._sizes.batch, self._sizes.kv_heads)
+        return tensor * self._per_head(descale[self._sequences])
+
+    def _split_head_axis(self, tile: Tensor) -> Tensor:
+        return tile.unflatten(1, (self._sizes.kv_heads if tile.shape[1] > 1 else 1, -1))
 
     def _per_head(self, values: Tensor) -> Tensor:
         return values.unflatten(1, (self._sizes.kv_heads, -1))[..., None, None]

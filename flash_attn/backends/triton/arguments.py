@@ -5,11 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from flash_attn.backends.layout import broadcast_strides
 from flash_attn.backends.triton.kernels.append import Rotary
 from flash_attn.backends.triton.kernels.band import Window
+from flash_attn.backends.triton.kernels.block_mask import Mask
 from flash_attn.backends.triton.kernels.dropout import Dropout
+from flash_attn.backends.triton.kernels.fp8 import Descale, Descales
 from flash_attn.backends.triton.kernels.memory import View
-from flash_attn.backends.triton.kernels.scores import Modifiers, Scoring
+from flash_attn.backends.triton.kernels.scores import Bias, Modifiers, Scoring
 from flash_attn.backends.triton.kernels.sequences import Axis, Layout, Pages
 from flash_attn.core.request import Request, Sizes
 
@@ -27,7 +30,7 @@ def floats(array: Tensor | None) -> Tensor:
 
 def view(tensor: Tensor) -> View:
     entry, row, head, _ = (0, *tensor.stride())[-4:]
-    return View(tensor, entry, row, head, tensor.shape[-1])
+    return View(_as_bytes(tensor), entry, row, head, tensor.shape[-1])
 
 
 def layout_of(request: Request, sizes: Sizes) -> Layout:
@@ -60,7 +63,27 @@ def scoring_of(request: Request, sizes: Sizes) -> Scoring:
     )
     window = Window(left, right, min(max(int(request.chunk), 0), MAX_ROWS))
     modifiers = _modifiers(request, sizes)
-    return Scoring(float(sizes.scale), sizes.heads, window, modifiers, _dropout(request))
+    bias = None if request.bias is None else bias_of(request.bias)
+    return Scoring(float(sizes.scale), sizes.heads, window, modifiers, bias, _dropout(request))
+
+
+def bias_of(bias: Tensor) -> Bias:
+    return Bias(_as_bytes(bias), *broadcast_strides(bias, 4))
+
+
+def mask_of(request: Request, lists: Tensor | None) -> Mask | None:
+    """`lists` is the request's `mask_by_query` or `mask_by_key`."""
+    if lists is None:
+        return None
+    sequence, head, block, _ = broadcast_strides(lists, 4)
+    return Mask(lists, sequence, head, block, request.mask_runs, request.mask_bitmaps)
+
+
+def descales_of(request: Request) -> Descales | None:
+    if request.k.dtype is not torch.float8_e4m3fn:
+        return None
+    factors = floats(request.k_descale), floats(request.v_descale)
+    return Descales(*(Descale(tensor, *broadcast_strides(tensor, 2)) for tensor in factors))
 
 
 def rotary_of(request: Request) -> Rotary | None:
@@ -70,6 +93,11 @@ def rotary_of(request: Request) -> Rotary | None:
     gap = 1 if request.rotary_interleaved else half
     positions = request.seqused_k if request.rotary_positions is None else request.rotary_positions
     return Rotary(request.rotary_cos, request.rotary_sin, rows, half, gap, positions)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """The kernels take FP8 and booleans as bytes."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
 def _integers(array: Tensor | None) -> Tensor:
@@ -83,7 +111,7 @@ def _offsets(cu_seqlens: Tensor | None) -> Tensor:
 
 def _modifiers(request: Request, sizes: Sizes) -> Modifiers | None:
     softcap, slopes = float(request.softcap), request.alibi_slopes
-    if not softcap and slopes is None and sizes.scale > 0:
+    if not softcap and slopes is None and request.bias is None and sizes.scale > 0:
         return None
     stride = slopes.stride(0) if slopes is not None and slopes.dim() == 2 else 0
     return Modifiers(softcap, 1 / softcap if softcap else 0.0, floats(slopes), stride)

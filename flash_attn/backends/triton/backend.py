@@ -11,14 +11,15 @@ from flash_attn.backends.triton import plan
 from flash_attn.backends.triton.arguments import MAX_ROWS
 from flash_attn.backends.triton.gpu import INTERPRETER, Gpu, gpu_of
 from flash_attn.backends.triton.kernels.memory import load
-from flash_attn.core.request import Backprop, Request, Sizes
+from flash_attn.core.request import MASK_FIELDS, Backprop, Request, Sizes
 from flash_attn_dist.errors import Problem
 
 FEATURES = Features(
     "triton",
-    handles=COMMON_FIELDS,
+    handles=(*COMMON_FIELDS, "k_descale", "v_descale", "bias", "qv", *MASK_FIELDS),
     dtypes=(torch.float16, torch.bfloat16),
-    max_head_dim=256,
+    fp8_cache=True,
+    max_head_dim=512,
     alternative="reference",
 )
 

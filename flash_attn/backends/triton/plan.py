@@ -12,11 +12,12 @@ from flash_attn.backends.triton.arguments import floats, view
 from flash_attn.backends.triton.gpu import Gpu
 from flash_attn.backends.triton.kernels.append import append, rotate_queries
 from flash_attn.backends.triton.kernels.backward import Saved, backward_keys, backward_queries
-from flash_attn.backends.triton.kernels.forward import MAX_SPLITS, Results, forward, merge
+from flash_attn.backends.triton.kernels.bias_gradient import TileCounts, backward_bias
+from flash_attn.backends.triton.kernels.forward import MAX_SPLITS, Inputs, Results, forward, merge
 from flash_attn.backends.triton.kernels.schedule import programs
 from flash_attn.backends.triton.kernels.sequences import Axis, Layout
 from flash_attn.backends.triton.launch import Launch
-from flash_attn.backends.triton.tiles import Tile, tiles_for, width_of
+from flash_attn.backends.triton.tiles import Tile, Tiles, tiles_for, width_of, with_room_for_bias
 from flash_attn.core.request import Backprop, Request, Sizes
 
 _COPIED_ROWS = 8  # by one program that appends or rotates rows
@@ -28,28 +29,32 @@ def forward_launches(
 ) -> Iterator[Launch]:
     layout, scoring = arguments.layout_of(request, sizes), arguments.scoring_of(request, sizes)
     widths, q = _widths(sizes), request.q
-    rotary = arguments.rotary_of(request)
+    rotary, descales = arguments.rotary_of(request), arguments.descales_of(request)
     if request.k_new is not None and request.v_new is not None and layout.appended.rows:
         views = map(view, (request.k_new, request.v_new, request.k, request.v))
         grid = programs(layout.appended, sizes.batch, 1, sizes.kv_heads, _COPIED_ROWS), 1, 1
-        yield Launch(append, grid, (*views, layout, rotary), (_COPIED_ROWS, max(widths)))
+        yield Launch(append, grid, (*views, layout, rotary, descales), (_COPIED_ROWS, max(widths)))
     if rotary is not None:
         q = q.new_empty(q.shape)
         values = view(request.q), view(q), layout, rotary, int(request.rotary_moves_queries)
         grid = programs(layout.queries, sizes.batch, 1, sizes.heads, _COPIED_ROWS), 1, 1
         yield Launch(rotate_queries, grid, values, (_COPIED_ROWS, widths[0]))
 
-    tiles = tiles_for(gpu, max(widths))
-    is_short = _mean_length(layout.queries, sizes.batch) * layout.group <= tiles.decode.owned
+    tiles, fold = _tiles(request, gpu, widths), _fold(request, layout)
+    is_short = _mean_length(layout.queries, sizes.batch) * fold <= tiles.decode.owned
     # The two tiles round differently, and the batch must not choose if `splits` is 1.
     tile = tiles.decode if is_short and request.splits != 1 else tiles.forward
     if layout.pages:  # Triton shares the stages between the look-up and the load that needs it
         tile = tile._replace(stages=2 * tile.stages - 1)
-    count = programs(layout.queries, sizes.batch, sizes.kv_heads, layout.group, tile.owned)
+    count = programs(layout.queries, sizes.batch, sizes.heads // fold, fold, tile.owned)
     splits = _splits(request, layout, count, gpu)
     results, parts = Results(view(out), floats(lse), float(request.blind_lse)), _parts(out, splits)
-    inputs = view(q), view(request.k), view(request.v), floats(request.sinks)
-    yield _tiled(forward, count, (*inputs, results, parts, layout, scoring), tile, widths, splits)
+    qv = None if request.qv is None else view(request.qv)
+    inputs = Inputs(view(q), view(request.k), view(request.v), qv, descales, floats(request.sinks))
+    mask = arguments.mask_of(request, request.mask_by_query)
+    yield _tiled(
+        forward, count, (inputs, results, parts, layout, scoring, mask, fold), tile, widths, splits
+    )
     if splits > 1:
         grid = out.shape[:-1].numel(), 1, 1
         yield Launch(merge, grid, (results, parts, sizes.heads, sizes.q_rows, splits), widths[1:])
@@ -60,18 +65,47 @@ def backward_launches(
 ) -> Iterator[Launch]:
     layout, scoring = arguments.layout_of(request, sizes), arguments.scoring_of(request, sizes)
     widths = _widths(sizes)
-    tiles = tiles_for(gpu, max(widths))
+    tiles, fold = _tiles(request, gpu, widths), _fold(request, layout)
     q, k, v, dout = map(view, (request.q, request.k, request.v, backprop.dout))
     saved = Saved(q, k, v, dout, backprop.lse, delta)
+    by_query = layout, scoring, arguments.mask_of(request, request.mask_by_query)
+    by_key = layout, scoring, arguments.mask_of(request, request.mask_by_key)
 
-    count = programs(layout.queries, sizes.batch, sizes.kv_heads, layout.group, tiles.queries.owned)
-    values = saved, view(backprop.out), floats(backprop.dlse), view(backprop.dq), layout, scoring
+    count = programs(layout.queries, sizes.batch, sizes.heads // fold, fold, tiles.queries.owned)
+    values = saved, view(backprop.out), floats(backprop.dlse), view(backprop.dq), *by_query, fold
     yield _tiled(backward_queries, count, values, tiles.queries, widths)
 
     count = programs(layout.keys, sizes.batch, sizes.kv_heads, 1, tiles.keys.owned)
     dk, dv = view(backprop.dk), view(backprop.dv)
     for sums in ((dk, None), (None, dv)) if tiles.keys_twice else ((dk, dv),):
-        yield _tiled(backward_keys, count, (saved, *sums, layout, scoring), tiles.keys, widths)
+        yield _tiled(backward_keys, count, (saved, *sums, *by_key), tiles.keys, widths)
+
+    if backprop.dbias is not None:
+        tile = tiles.queries._replace(stages=1)
+        own, summed = _bias_tiles(backprop.dbias, sizes, tile)
+        dbias = arguments.bias_of(backprop.dbias)
+        yield _tiled(
+            backward_bias, math.prod(own), (saved, dbias, own, summed, *by_query), tile, widths
+        )
+
+
+def _tiles(request: Request, gpu: Gpu, widths: tuple[int, int]) -> Tiles:
+    tiles = tiles_for(gpu, max(widths))
+    return tiles if request.bias is None else with_room_for_bias(tiles)
+
+
+def _fold(request: Request, layout: Layout) -> int:
+    """How many heads share a tile of queries. A block mask has its own lists for each head."""
+    return layout.group if request.mask_by_query is None else 1
+
+
+def _bias_tiles(dbias: Tensor, sizes: Sizes, tile: Tile) -> tuple[TileCounts, TileCounts]:
+    """How many tiles the gradient has along each axis, and how many each of them sums."""
+    rows, columns = -(-sizes.q_rows // tile.owned), -(-sizes.k_rows // tile.streamed)
+    every = sizes.batch, sizes.heads, rows, columns
+    extents = (1,) * (4 - dbias.dim()) + dbias.shape
+    own = [count if extent > 1 else 1 for count, extent in zip(every, extents, strict=True)]
+    return TileCounts(*own), TileCounts(*(a // b for a, b in zip(every, own, strict=True)))
 
 
 def _tiled(

@@ -24,7 +24,7 @@ class Tiles(NamedTuple):
 
 # Each table goes by the width of a head.
 
-# Hopper and later data-centre GPUs. These were the fastest of those timed on an H100.
+# Hopper and later data-centre GPUs. Up to 256, the fastest of those timed on an H100.
 _227_KB = {
     64: Tiles(
         forward=Tile(128, 128, warps=4, stages=3),
@@ -43,6 +43,13 @@ _227_KB = {
         decode=Tile(16, 32, warps=4, stages=3),
         queries=Tile(128, 32, warps=8, stages=3),
         keys=Tile(128, 64, warps=8, stages=2),
+        keys_twice=True,
+    ),
+    512: Tiles(
+        forward=Tile(64, 32, warps=8, stages=2),
+        decode=Tile(16, 32, warps=4, stages=2),
+        queries=Tile(32, 32, warps=8, stages=1),
+        keys=Tile(32, 32, warps=8, stages=1),
         keys_twice=True,
     ),
 }
@@ -67,6 +74,13 @@ _99_KB = {
         keys=Tile(64, 16, warps=4, stages=2),
         keys_twice=True,
     ),
+    512: Tiles(
+        forward=Tile(32, 16, warps=8, stages=2),
+        decode=Tile(16, 16, warps=4, stages=2),
+        queries=Tile(16, 16, warps=8, stages=1),
+        keys=Tile(16, 16, warps=8, stages=1),
+        keys_twice=True,
+    ),
 }
 # Radeon GPUs and NVIDIA's before sm_80, whose lanes must hold whole rows of both operands.
 _64_KB = {
@@ -85,6 +99,13 @@ _64_KB = {
     ),
     256: Tiles(
         forward=Tile(32, 16, warps=8, stages=1),
+        decode=Tile(16, 16, warps=8, stages=1),
+        queries=Tile(16, 16, warps=8, stages=1),
+        keys=Tile(16, 16, warps=8, stages=1),
+        keys_twice=True,
+    ),
+    512: Tiles(
+        forward=Tile(16, 16, warps=8, stages=1),
         decode=Tile(16, 16, warps=8, stages=1),
         queries=Tile(16, 16, warps=8, stages=1),
         keys=Tile(16, 16, warps=8, stages=1),
@@ -111,6 +132,13 @@ _WIDE_WAVES = {
         queries=Tile(64, 32, warps=4, stages=1),
         keys=Tile(64, 16, warps=4, stages=1),
     ),
+    512: Tiles(
+        forward=Tile(32, 16, warps=4, stages=1),
+        decode=Tile(16, 16, warps=4, stages=1),
+        queries=Tile(16, 16, warps=4, stages=1),
+        keys=Tile(16, 16, warps=4, stages=1),
+        keys_twice=True,
+    ),
 }
 
 
@@ -125,3 +153,12 @@ def tiles_for(gpu: Gpu, width: int) -> Tiles:
     if gpu.shared_memory >= 227 * _KB:
         return _227_KB[width]
     return (_99_KB if gpu.shared_memory >= 99 * _KB else _64_KB)[width]
+
+
+def with_room_for_bias(tiles: Tiles) -> Tiles:
+    """A tile of the bias takes registers and shared memory, so the tiles of scores are smaller."""
+    forward, decode, queries, keys = (
+        tile._replace(owned=min(tile.owned, 16 * tile.warps), streamed=min(tile.streamed, 64))
+        for tile in tiles[:4]
+    )
+    return Tiles(forward, decode, queries, keys, tiles.keys_twice)

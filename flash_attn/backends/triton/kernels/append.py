@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from flash_attn.backends.triton.kernels.fp8 import Descales, factor, quantize
 from flash_attn.backends.triton.kernels.memory import Place, View, load, load_columns, store
 from flash_attn.backends.triton.kernels.schedule import find_work, tile_rows
 from flash_attn.backends.triton.kernels.sequences import Layout, cache_place, clamp, key_room, room
@@ -29,6 +30,7 @@ def append(
     v: View,
     layout: Layout,
     rotary: "Rotary | None",
+    descales: "Descales | None",
     owned: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
@@ -43,10 +45,19 @@ def append(
     fits = rows.exists & (keys >= 0) & (keys < cache.length)
     target = cache_place(layout, cache, keys, rows.head, fits, writing=True)
     if rotary is None:
-        store(k, target, load(k_new, rows, width))
+        k_tile = load(k_new, rows, width)
     else:
-        store(k, target, _rotated(k_new, rows, rotary, work.sequence, steps, width))
-    store(v, target, load(v_new, rows, width))
+        k_tile = _rotated(k_new, rows, rotary, work.sequence, steps, width)
+    k_tile, v_tile = k_tile.to(k_new.data.dtype.element_ty), load(v_new, rows, width)
+    if descales is not None:
+        k_tile = quantize(
+            k_tile, factor(descales.k, work.sequence, rows.head, rows.exists)[:, None]
+        )
+        v_tile = quantize(
+            v_tile, factor(descales.v, work.sequence, rows.head, rows.exists)[:, None]
+        )
+    store(k, target, k_tile)
+    store(v, target, v_tile)
 
 
 @triton.jit

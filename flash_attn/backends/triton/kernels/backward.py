@@ -9,11 +9,28 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flash_attn.backends.triton.kernels.band import blocks_in, keys_seen, queries_seeing
+from flash_attn.backends.triton.kernels.band import (
+    Band,
+    Range,
+    blocks_in,
+    keys_seen,
+    queries_seeing,
+)
+from flash_attn.backends.triton.kernels.block_mask import Bitmap, Mask, enter_run, runs_of
 from flash_attn.backends.triton.kernels.memory import Place, View, load, read, statistic, store
-from flash_attn.backends.triton.kernels.schedule import find_work, tile_rows
+from flash_attn.backends.triton.kernels.schedule import (
+    QueryTile,
+    find_queries,
+    find_work,
+    tile_rows,
+)
 from flash_attn.backends.triton.kernels.scores import Pairs, Scoring, drop, recompute
-from flash_attn.backends.triton.kernels.sequences import Layout, cache_place, find_sequence
+from flash_attn.backends.triton.kernels.sequences import (
+    Layout,
+    Sequence,
+    cache_place,
+    find_sequence,
+)
 
 
 class Saved(NamedTuple):
@@ -27,6 +44,24 @@ class Saved(NamedTuple):
     delta: tl.tensor  # sum(dout * out) - dlse, which `backward_queries` writes
 
 
+class _Queries(NamedTuple):
+    """What a program holds of the queries that it owns."""
+
+    q: tl.tensor
+    dout: tl.tensor
+    lse: tl.tensor
+    delta: tl.tensor
+
+
+class _Keys(NamedTuple):
+    """The same of keys."""
+
+    sequence: Sequence
+    keys: tl.tensor
+    k: tl.tensor
+    v: tl.tensor
+
+
 @triton.jit
 def backward_queries(
     saved: Saved,
@@ -35,36 +70,61 @@ def backward_queries(
     dq: View,
     layout: Layout,
     scoring: Scoring,
+    mask: "Mask | None",
+    fold: tl.tensor,
     owned: tl.constexpr,
     streamed: tl.constexpr,
     head_width: tl.constexpr,
     value_width: tl.constexpr,
 ) -> None:
-    work = find_work(layout.queries, layout.batch, layout.kv_heads, layout.group, owned, True)
+    work, kv_head = find_queries(layout, fold, owned)
     sequence = find_sequence(layout, work.sequence)
-    if work.first >= sequence.q.length * layout.group:
+    if work.first >= sequence.q.length * fold:
         return
-    rows = tile_rows(work, sequence.q, layout.group, owned)
-    queries = rows.row - sequence.q.start
+    rows = tile_rows(work, sequence.q, fold, owned)
+    tile = QueryTile(sequence, kv_head, rows.head, rows.row - sequence.q.start)
     q, dout = load(saved.q, rows, head_width), load(saved.dout, rows, value_width)
     index = statistic(rows, scoring.heads, layout.queries.rows)
-    lse = tl.load(saved.lse + index, rows.exists, 0.0)
     delta = tl.sum(dout.to(tl.float32) * load(out, rows, value_width).to(tl.float32), 1)
     delta -= read(dlse, index, rows.exists, 0.0)
     tl.store(saved.delta + index, delta, rows.exists)
+    own = _Queries(q, dout, tl.load(saved.lse + index, rows.exists, 0.0), delta)
 
-    band = keys_seen(scoring.window, sequence, queries)
+    band = keys_seen(scoring.window, sequence, tile.queries)
     dq_sum = tl.zeros((owned, head_width), tl.float32)
+    if mask is None:
+        dq_sum = _sum_over_keys(dq_sum, own, tile, saved, layout, scoring, band, None, streamed)
+    else:
+        runs = runs_of(mask, work.sequence, work.head, work.first)
+        for run in range(runs.begin, runs.end):
+            part, bits = enter_run(mask, run, band, tile.queries)
+            dq_sum = _sum_over_keys(dq_sum, own, tile, saved, layout, scoring, part, bits, streamed)
+    store(dq, rows, dq_sum * scoring.scale)
+
+
+@triton.jit
+def _sum_over_keys(
+    dq_sum: tl.tensor,
+    own: _Queries,
+    tile: QueryTile,
+    saved: Saved,
+    layout: Layout,
+    scoring: Scoring,
+    band: Band,
+    bitmap: "Bitmap | None",
+    streamed: tl.constexpr,
+) -> tl.tensor:
     for step in range(blocks_in(band.some, streamed)):
         first = band.some.begin + step * streamed
         keys = first + tl.arange(0, streamed)
-        block = cache_place(layout, sequence.k, keys, work.head, keys < band.some.end)
-        k, v = load(saved.k, block, head_width), load(saved.v, block, value_width)
-        pairs = Pairs(sequence, rows.head[:, None], queries[:, None], keys[None, :])
-        _, damped = recompute(scoring, pairs, tl.dot(q, tl.trans(k)), lse[:, None], band, first)
-        dlogits = damped * (drop(scoring, pairs, tl.dot(dout, tl.trans(v))) - delta[:, None])
-        dq_sum = tl.dot(dlogits.to(k.dtype), k, dq_sum)
-    store(dq, rows, dq_sum * scoring.scale)
+        block = cache_place(layout, tile.sequence.k, keys, tile.kv_head, keys < band.some.end)
+        k, v = load(saved.k, block, own.q.shape[1]), load(saved.v, block, own.dout.shape[1])
+        pairs = Pairs(tile.sequence, tile.heads[:, None], tile.queries[:, None], keys[None, :])
+        products = tl.dot(own.q, tl.trans(k))
+        _, damped = recompute(scoring, pairs, products, own.lse[:, None], band, bitmap, first)
+        dweights = drop(scoring, pairs, tl.dot(own.dout, tl.trans(v)))
+        dq_sum = tl.dot((damped * (dweights - own.delta[:, None])).to(k.dtype), k, dq_sum)
+    return dq_sum
 
 
 @triton.jit
@@ -74,6 +134,7 @@ def backward_keys(
     dv: "View | None",
     layout: Layout,
     scoring: Scoring,
+    mask: "Mask | None",
     owned: tl.constexpr,
     streamed: tl.constexpr,
     head_width: tl.constexpr,
@@ -86,29 +147,62 @@ def backward_keys(
         return
     keys = work.first + tl.arange(0, owned)
     rows = cache_place(layout, sequence.k, keys, work.head, keys < sequence.k.length)
-    k, v = load(saved.k, rows, head_width), load(saved.v, rows, value_width)
+    own = _Keys(sequence, keys, load(saved.k, rows, head_width), load(saved.v, rows, value_width))
 
     band = queries_seeing(scoring.window, sequence, keys)
-    blocks = blocks_in(band.some, streamed)
+    heads = Range(work.head * layout.group, (work.head + 1) * layout.group)
     dk_sum = tl.zeros((owned, head_width), tl.float32)
     dv_sum = tl.zeros((owned, value_width), tl.float32)
-    for step in range(blocks * layout.group):  # one loop over all heads keeps the pipeline full
-        head = work.head * layout.group + step // blocks
-        first = band.some.begin + step % blocks * streamed
-        top, steps = sequence.q.start + first, tl.arange(0, streamed)
-        block = Place(sequence.q.entry, top + steps, head, steps < band.some.end - first)
-        q, dout = load(saved.q, block, head_width), load(saved.dout, block, value_width)
-        index = statistic(Place(block.entry, top, head, True), scoring.heads, layout.queries.rows)
-        lse = tl.load(saved.lse + index + steps, block.exists, 0.0)[None, :]
-        pairs = Pairs(sequence, head, (first + steps)[None, :], keys[:, None])
-        weights, damped = recompute(scoring, pairs, tl.dot(k, tl.trans(q)), lse, band, first)
-        if dv is not None:
-            dv_sum = tl.dot(drop(scoring, pairs, weights).to(q.dtype), dout, dv_sum)
-        if dk is not None:
-            delta = tl.load(saved.delta + index + steps, block.exists, 0.0)[None, :]
-            dlogits = damped * (drop(scoring, pairs, tl.dot(v, tl.trans(dout))) - delta)
-            dk_sum = tl.dot(dlogits.to(q.dtype), q, dk_sum)
+    if mask is None:
+        dk_sum, dv_sum = _sum_over_queries(
+            dk_sum, dv_sum, dk, dv, own, heads, saved, layout, scoring, band, None, streamed
+        )
+    else:
+        for head in range(heads.begin, heads.end):
+            one, runs = Range(head, head + 1), runs_of(mask, work.sequence, head, work.first)
+            for run in range(runs.begin, runs.end):
+                part, bits = enter_run(mask, run, band, keys)
+                dk_sum, dv_sum = _sum_over_queries(
+                    dk_sum, dv_sum, dk, dv, own, one, saved, layout, scoring, part, bits, streamed
+                )
     if dk is not None:
         store(dk, rows, dk_sum * scoring.scale)
     if dv is not None:
         store(dv, rows, dv_sum)
+
+
+@triton.jit
+def _sum_over_queries(
+    dk_sum: tl.tensor,
+    dv_sum: tl.tensor,
+    dk: "View | None",
+    dv: "View | None",
+    own: _Keys,
+    heads: Range,
+    saved: Saved,
+    layout: Layout,
+    scoring: Scoring,
+    band: Band,
+    bitmap: "Bitmap | None",
+    streamed: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One loop over all the heads keeps the pipeline of loads full."""
+    sequence, blocks = own.sequence, blocks_in(band.some, streamed)
+    for step in range(blocks * (heads.end - heads.begin)):
+        head = heads.begin + step // blocks
+        first = band.some.begin + step % blocks * streamed
+        top, steps = sequence.q.start + first, tl.arange(0, streamed)
+        block = Place(sequence.q.entry, top + steps, head, steps < band.some.end - first)
+        q, dout = load(saved.q, block, own.k.shape[1]), load(saved.dout, block, own.v.shape[1])
+        index = statistic(Place(block.entry, top, head, True), scoring.heads, layout.queries.rows)
+        lse = tl.load(saved.lse + index + steps, block.exists, 0.0)[None, :]
+        pairs = Pairs(sequence, head, (first + steps)[None, :], own.keys[:, None])
+        products = tl.dot(own.k, tl.trans(q))
+        weights, damped = recompute(scoring, pairs, products, lse, band, bitmap, first)
+        if dv is not None:
+            dv_sum = tl.dot(drop(scoring, pairs, weights).to(q.dtype), dout, dv_sum)
+        if dk is not None:
+            delta = tl.load(saved.delta + index + steps, block.exists, 0.0)[None, :]
+            dlogits = damped * (drop(scoring, pairs, tl.dot(own.v, tl.trans(dout))) - delta)
+            dk_sum = tl.dot(dlogits.to(q.dtype), q, dk_sum)
+    return dk_sum, dv_sum

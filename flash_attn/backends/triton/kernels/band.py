@@ -65,6 +65,12 @@ def queries_seeing(window: Window, sequence: Sequence, keys: tl.tensor) -> Band:
 
 
 @triton.jit
+def narrow(band: Band, rows: Range) -> Band:
+    """The part of a band that lies in a range of the streamed rows."""
+    return Band(_overlap(band.each, rows), _overlap(band.some, rows), _overlap(band.every, rows))
+
+
+@triton.jit
 def hide(tile: tl.tensor, band: Band, first: tl.tensor, filler: tl.constexpr) -> tl.tensor:
     """Fill what lies outside the band, in a block whose columns start at `first`.
 
@@ -80,6 +86,11 @@ def hide(tile: tl.tensor, band: Band, first: tl.tensor, filler: tl.constexpr) ->
     # Triton keeps a product in registers for the next one only if it sees that the two are chained,
     # and it does not look through a branch. LLVM folds this choice away afterwards.
     return tl.where(crosses_edge, masked, tile)
+
+
+@triton.jit
+def _overlap(a: Range, b: Range) -> Range:
+    return Range(tl.maximum(a.begin, b.begin), tl.minimum(a.end, b.end))
 
 
 @triton.jit

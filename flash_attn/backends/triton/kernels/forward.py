@@ -9,7 +9,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from flash_attn.backends.triton.kernels.band import Range, blocks_in, hide, keys_seen
+from flash_attn.backends.triton.kernels.band import Band, Range, blocks_in, hide, keys_seen, narrow
+from flash_attn.backends.triton.kernels.block_mask import (
+    Bitmap,
+    Mask,
+    enter_run,
+    hide_bits,
+    runs_of,
+)
+from flash_attn.backends.triton.kernels.fp8 import Descales, factor, widen
 from flash_attn.backends.triton.kernels.memory import (
     Place,
     View,
@@ -19,12 +27,19 @@ from flash_attn.backends.triton.kernels.memory import (
     store,
     write,
 )
-from flash_attn.backends.triton.kernels.schedule import find_work, tile_rows
-from flash_attn.backends.triton.kernels.scores import LOG2_E, Pairs, Scoring, drop, score, unit
+from flash_attn.backends.triton.kernels.schedule import QueryTile, find_queries, tile_rows
+from flash_attn.backends.triton.kernels.scores import (
+    INFINITY,
+    LOG2_E,
+    Pairs,
+    Scoring,
+    drop,
+    score,
+    unit,
+)
 from flash_attn.backends.triton.kernels.sequences import Layout, cache_place, find_sequence
 
 MAX_SPLITS = tl.constexpr(64)
-_INFINITY = tl.constexpr(float("inf"))
 
 
 class Results(NamedTuple):
@@ -33,53 +48,69 @@ class Results(NamedTuple):
     blind_lse: tl.tensor  # of a row that sees no key and has no sink
 
 
+class Softmax(NamedTuple):
+    """The online softmax of a tile's rows. `peak` lacks the factor `unit(scoring)`."""
+
+    peak: tl.tensor
+    total: tl.tensor
+    weighted: tl.tensor
+
+
+class Inputs(NamedTuple):
+    q: View
+    k: View
+    v: View
+    qv: View | None
+    descales: Descales | None  # with an FP8 cache
+    sinks: tl.tensor
+
+
 @triton.jit
 def forward(
-    q: View,
-    k: View,
-    v: View,
-    sinks: tl.tensor,
+    inputs: Inputs,
     results: Results,
     parts: Results,
     layout: Layout,
     scoring: Scoring,
+    mask: "Mask | None",
+    fold: tl.tensor,
     owned: tl.constexpr,
     streamed: tl.constexpr,
     head_width: tl.constexpr,
     value_width: tl.constexpr,
 ) -> None:
     """With several splits, fill `parts`: fp32, and with one head for each head and split."""
-    work = find_work(layout.queries, layout.batch, layout.kv_heads, layout.group, owned, True)
+    work, kv_head = find_queries(layout, fold, owned)
     sequence = find_sequence(layout, work.sequence)
-    if work.first >= sequence.q.length * layout.group:
+    if work.first >= sequence.q.length * fold:
         return
-    rows = tile_rows(work, sequence.q, layout.group, owned)
+    rows = tile_rows(work, sequence.q, fold, owned)
     queries = rows.row - sequence.q.start
-    q_tile = load(q, rows, head_width)
+    q = load(inputs.q, rows, head_width)
+    qv = q if inputs.qv is None else load(inputs.qv, rows, value_width)
+    tile = QueryTile(sequence, kv_head, rows.head, queries)
     band = keys_seen(scoring.window, sequence, queries)
     split, splits = tl.program_id(1), tl.num_programs(1)
-    share = _share(band.some, split, splits, streamed)
+    band = narrow(band, _share(band.some, split, splits, streamed))
 
-    peak, total = tl.full((owned,), -_INFINITY, tl.float32), tl.zeros((owned,), tl.float32)
-    weighted = tl.zeros((owned, value_width), tl.float32)
-    for step in range(blocks_in(share, streamed)):
-        first = share.begin + step * streamed
-        keys = first + tl.arange(0, streamed)
-        block = cache_place(layout, sequence.k, keys, work.head, keys < share.end)
-        pairs = Pairs(sequence, rows.head[:, None], queries[:, None], keys[None, :])
-        scores, _ = score(scoring, pairs, tl.dot(q_tile, tl.trans(load(k, block, head_width))))
-        scores = hide(scores, band, first, -_INFINITY)
-        previous, peak = peak, tl.maximum(peak, tl.max(scores, 1))
-        base = tl.where(peak > -_INFINITY, peak, 0.0)
-        # Subtract before scaling: the rounding error of a huge, scaled peak would overflow exp2.
-        weights = tl.exp2((scores - base[:, None]) * (unit(scoring) * LOG2_E))
-        decay = tl.exp2((previous - base) * (unit(scoring) * LOG2_E))
-        total = total * decay + tl.sum(weights, 1)
-        weights = drop(scoring, pairs, weights).to(q_tile.dtype)
-        weighted = tl.dot(weights, load(v, block, value_width), weighted * decay[:, None])
+    softmax = Softmax(
+        tl.full((owned,), -INFINITY, tl.float32),
+        tl.zeros((owned,), tl.float32),
+        tl.zeros((owned, value_width), tl.float32),
+    )
+    if mask is None:
+        softmax = _attend(softmax, q, qv, tile, inputs, layout, scoring, band, None, streamed)
+    else:
+        runs = runs_of(mask, work.sequence, work.head, work.first)
+        for run in range(runs.begin, runs.end):
+            part, bits = enter_run(mask, run, band, queries)
+            softmax = _attend(softmax, q, qv, tile, inputs, layout, scoring, part, bits, streamed)
 
-    sink = read(sinks, rows.head, rows.exists & sequence.real & (split == 0), -_INFINITY)
-    weighted, peak, total = _add_sink(sink, weighted, peak * unit(scoring), total)
+    weighted, peak, total = softmax.weighted, softmax.peak * unit(scoring), softmax.total
+    if inputs.descales is not None:
+        weighted *= factor(inputs.descales.v, work.sequence, kv_head, sequence.real)
+    sink = read(inputs.sinks, rows.head, rows.exists & sequence.real & (split == 0), -INFINITY)
+    weighted, peak, total = _add_sink(sink, weighted, peak, total)
     if splits == 1:
         _finish(results, rows, scoring.heads, layout.queries.rows, weighted, peak, total)
     else:
@@ -101,12 +132,54 @@ def merge(
     entry, row, head = index // heads // rows, index // heads % rows, index % heads
     split = tl.arange(0, MAX_SPLITS)
     each = Place(entry, row, head * splits + split, split < splits)
-    scores = tl.load(parts.lse + statistic(each, heads * splits, rows), each.exists, -_INFINITY)
+    scores = tl.load(parts.lse + statistic(each, heads * splits, rows), each.exists, -INFINITY)
     peak = tl.max(scores, 0, keep_dims=True)
-    weights = tl.exp2((scores - tl.where(peak > -_INFINITY, peak, 0.0)) * LOG2_E)
+    weights = tl.exp2((scores - tl.where(peak > -INFINITY, peak, 0.0)) * LOG2_E)
     weighted = tl.sum(weights[:, None] * load(parts.out, each, value_width), 0, keep_dims=True)
     place = Place(entry, row, head + tl.arange(0, 1), tl.full((1,), True, tl.int1))
     _finish(results, place, heads, rows, weighted, peak, tl.sum(weights, 0, keep_dims=True))
+
+
+@triton.jit
+def _attend(
+    softmax: Softmax,
+    q: tl.tensor,
+    qv: tl.tensor,
+    tile: QueryTile,
+    inputs: Inputs,
+    layout: Layout,
+    scoring: Scoring,
+    band: Band,
+    bitmap: "Bitmap | None",
+    streamed: tl.constexpr,
+) -> Softmax:
+    """The main loop, over the keys of a band."""
+    peak, total, weighted, sequence = softmax.peak, softmax.total, softmax.weighted, tile.sequence
+    k_factor, v_factor = 1.0, 1.0
+    if inputs.descales is not None:
+        k_factor = factor(inputs.descales.k, sequence.number, tile.kv_head, sequence.real)
+        v_factor = factor(inputs.descales.v, sequence.number, tile.kv_head, sequence.real)
+    for step in range(blocks_in(band.some, streamed)):
+        first = band.some.begin + step * streamed
+        keys = first + tl.arange(0, streamed)
+        block = cache_place(layout, sequence.k, keys, tile.kv_head, keys < band.some.end)
+        products = tl.dot(q, tl.trans(widen(load(inputs.k, block, q.shape[1]), q.dtype))) * k_factor
+        if inputs.qv is not None:
+            v = widen(load(inputs.v, block, weighted.shape[1]), q.dtype)
+            products += tl.dot(qv, tl.trans(v)) * v_factor
+        pairs = Pairs(sequence, tile.heads[:, None], tile.queries[:, None], keys[None, :])
+        scores, _ = score(scoring, pairs, products)
+        scores = hide_bits(hide(scores, band, first, -INFINITY), bitmap, first, -INFINITY)
+        previous, peak = peak, tl.maximum(peak, tl.max(scores, 1))
+        base = tl.where(peak > -INFINITY, peak, 0.0)
+        # Subtract before scaling: the rounding error of a huge, scaled peak would overflow exp2.
+        weights = tl.exp2((scores - base[:, None]) * (unit(scoring) * LOG2_E))
+        decay = tl.exp2((previous - base) * (unit(scoring) * LOG2_E))
+        total = total * decay + tl.sum(weights, 1)
+        if inputs.qv is None:
+            v = widen(load(inputs.v, block, weighted.shape[1]), q.dtype)
+        weighted = tl.dot(drop(scoring, pairs, weights).to(q.dtype), v, weighted * decay[:, None])
+    return Softmax(peak, total, weighted)
 
 
 @triton.jit
@@ -122,7 +195,7 @@ def _add_sink(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A sink is one more key, with a zero value."""
     leads = sink > peak
-    smaller = tl.where(sink > -_INFINITY, tl.exp(-tl.abs(sink - peak)), 0.0)
+    smaller = tl.where(sink > -INFINITY, tl.exp(-tl.abs(sink - peak)), 0.0)
     decay = tl.where(leads, smaller, 1.0)
     total = total * decay + tl.where(leads, 1.0, smaller)
     return weighted * decay[:, None], tl.maximum(peak, sink), total

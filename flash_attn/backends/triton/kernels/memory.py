@@ -48,7 +48,7 @@ def write(array: tl.tensor, index: tl.tensor, wanted: tl.tensor, values: tl.tens
 def load_columns(view: View, place: Place, columns: tl.tensor) -> tl.tensor:
     """A tile, with zeros where a row or column does not exist."""
     pointers, inside = _addresses(view, place, columns)
-    return tl.load(pointers, inside, 0.0)
+    return tl.load(pointers, inside, 0)
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 Everything is on the grid's first axis, the only one that may pass 65,535. Heads go one after
 another, so that the programs in flight share their streamed rows in the L2 cache. For GQA, a tile
-interleaves the `group` query heads of one KV head, position by position.
+may interleave `fold` query heads of one KV head, position by position.
 """
 
 from typing import NamedTuple
@@ -11,7 +11,14 @@ import triton
 import triton.language as tl
 
 from flash_attn.backends.triton.kernels.memory import Place, present
-from flash_attn.backends.triton.kernels.sequences import Axis, Span, packed_start, room
+from flash_attn.backends.triton.kernels.sequences import (
+    Axis,
+    Layout,
+    Sequence,
+    Span,
+    packed_start,
+    room,
+)
 
 
 class Work(NamedTuple):
@@ -20,9 +27,18 @@ class Work(NamedTuple):
     first: tl.tensor  # the tile's first row; past the sequence's end if the program is spare
 
 
-def programs(axis: Axis, batch: int, heads: int, group: int, tile: int) -> int:
+class QueryTile(NamedTuple):
+    """Whose queries a program owns."""
+
+    sequence: Sequence
+    kv_head: tl.tensor
+    heads: tl.tensor  # of each row
+    queries: tl.tensor  # of each row, counted from the sequence's start
+
+
+def programs(axis: Axis, batch: int, heads: int, fold: int, tile: int) -> int:
     """The size of the grid that `find_work` divides. It needs no lengths, so nothing waits."""
-    rows: int = axis.rows * group
+    rows: int = axis.rows * fold
     if axis.offsets.numel():
         return (rows // tile + batch + 2) * heads
     return -(-rows // tile) * batch * heads
@@ -33,7 +49,7 @@ def find_work(
     axis: Axis,
     batch: tl.tensor,
     heads: tl.tensor,
-    group: tl.tensor,
+    fold: tl.tensor,
     tile: tl.constexpr,
     last_first: tl.constexpr,
 ) -> Work:
@@ -43,13 +59,13 @@ def find_work(
         sequence, end = -1, batch + 1
         while end - sequence > 1:
             middle = (sequence + end) // 2
-            reached = _first_slot(axis, middle, batch, group, tile) <= index // heads
+            reached = _first_slot(axis, middle, batch, fold, tile) <= index // heads
             sequence, end = tl.where(reached, middle, sequence), tl.where(reached, end, middle)
-        index -= _first_slot(axis, sequence, batch, group, tile) * heads
+        index -= _first_slot(axis, sequence, batch, fold, tile) * heads
     else:
-        each = tl.cdiv(axis.rows * group, tile) * heads
+        each = tl.cdiv(axis.rows * fold, tile) * heads
         sequence, index = index // each, index % each
-    tiles = tl.maximum(tl.cdiv(room(axis, sequence, batch).length * group, tile), 1)
+    tiles = tl.maximum(tl.cdiv(room(axis, sequence, batch).length * fold, tile), 1)
     head, number = index // tiles, index % tiles
     if last_first:
         number = tiles - 1 - number
@@ -57,16 +73,24 @@ def find_work(
 
 
 @triton.jit
-def tile_rows(work: Work, span: Span, group: tl.tensor, tile: tl.constexpr) -> Place:
+def find_queries(layout: Layout, fold: tl.tensor, tile: tl.constexpr) -> tuple[Work, tl.tensor]:
+    """A tile of queries that interleaves `fold` heads, and its KV head."""
+    heads = layout.kv_heads * layout.group // fold
+    work = find_work(layout.queries, layout.batch, heads, fold, tile, True)
+    return work, work.head * fold // layout.group
+
+
+@triton.jit
+def tile_rows(work: Work, span: Span, fold: tl.tensor, tile: tl.constexpr) -> Place:
     rows = work.first + tl.arange(0, tile)
-    position = rows // group
-    head = work.head * group + rows % group
+    position = rows // fold
+    head = work.head * fold + rows % fold
     return Place(span.entry, span.start + position, head, position < span.length)
 
 
 @triton.jit
 def _first_slot(
-    axis: Axis, sequence: tl.tensor, batch: tl.tensor, group: tl.tensor, tile: tl.constexpr
+    axis: Axis, sequence: tl.tensor, batch: tl.tensor, fold: tl.tensor, tile: tl.constexpr
 ) -> tl.tensor:
     """Each packed sequence gets a slot for every tile boundary that it crosses, and one more."""
-    return packed_start(axis, sequence, batch) * group // tile + sequence + 1
+    return packed_start(axis, sequence, batch) * fold // tile + sequence + 1

@@ -7,13 +7,25 @@ import triton
 import triton.language as tl
 
 from flash_attn.backends.triton.kernels.band import Band, Window, diagonal, hide
+from flash_attn.backends.triton.kernels.block_mask import Bitmap, hide_bits
 from flash_attn.backends.triton.kernels.dropout import Dropout, kept
 from flash_attn.backends.triton.kernels.memory import read
 from flash_attn.backends.triton.kernels.sequences import Sequence
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+INFINITY = tl.constexpr(math.inf)
 _HUGE = tl.constexpr(2.0**18)
 _ROUNDINGS = tl.constexpr(2.0**-22)
+
+
+class Bias(NamedTuple):
+    """A stride is 0 along an axis that is broadcast. Booleans are bytes."""
+
+    data: tl.tensor
+    sequence_stride: tl.tensor
+    head_stride: tl.tensor
+    query_stride: tl.tensor
+    key_stride: tl.tensor
 
 
 class Modifiers(NamedTuple):
@@ -30,6 +42,7 @@ class Scoring(NamedTuple):
     heads: tl.tensor
     window: Window
     modifiers: Modifiers | None
+    bias: Bias | None  # only with modifiers
     dropout: Dropout | None
 
 
@@ -50,7 +63,7 @@ def unit(scoring: Scoring) -> tl.tensor:
 
 @triton.jit
 def score(scoring: Scoring, pairs: Pairs, products: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, and the same before ALiBi."""
+    """The scores, and the same before ALiBi and the bias."""
     logits, scores = products, products
     if scoring.modifiers is not None:
         logits = products * scoring.scale
@@ -60,7 +73,26 @@ def score(scoring: Scoring, pairs: Pairs, products: tl.tensor) -> tuple[tl.tenso
         slope = read(scoring.modifiers.slopes, index, pairs.sequence.real, 0.0)
         level = diagonal(pairs.sequence, pairs.query)
         scores = logits - slope * tl.abs(pairs.key - level).to(tl.float32)
+    if scoring.bias is not None:
+        addresses, inside = bias_addresses(scoring.bias, pairs)
+        bias = tl.load(addresses, inside, 0)
+        if bias.dtype == tl.uint8:
+            scores = tl.where(bias != 0, scores, -INFINITY)
+        else:
+            scores += bias.to(tl.float32)
     return scores, logits
+
+
+@triton.jit
+def bias_addresses(bias: Bias, pairs: Pairs) -> tuple[tl.tensor, tl.tensor]:
+    """And which of them exist. A column is a position in the cache, so it counts the left pad."""
+    sequence = pairs.sequence
+    rows = bias.data + sequence.number.to(tl.int64) * bias.sequence_stride
+    rows += (
+        pairs.head.to(tl.int64) * bias.head_stride + pairs.query.to(tl.int64) * bias.query_stride
+    )
+    columns = (sequence.k.start + pairs.key).to(tl.int64) * bias.key_stride
+    return rows + columns, (pairs.query < sequence.q.length) & (pairs.key < sequence.k.length)
 
 
 @triton.jit
@@ -80,19 +112,19 @@ def recompute(
     products: tl.tensor,
     lse: tl.tensor,
     band: Band,
+    bitmap: "Bitmap | None",
     first: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The weights, and those times the cap's derivative.
-
-    The mask comes last, so a row with no key gets zeros whichever infinity its LSE is.
-    """
+    """The weights, and those times the cap's derivative."""
     scores, logits = score(scoring, pairs, products)
     # A huge LSE is a rounded copy of its row's largest score, whose weight is 1. Lowering it by a
     # few roundings and capping the weights keeps that weight from vanishing or overflowing.
+    lse = tl.where(lse == -INFINITY, INFINITY, lse)  # either marks a row with no key
     lowered = lse * tl.where(lse > 0, 1 - _ROUNDINGS, 1 + _ROUNDINGS)
     base = tl.where(tl.abs(lse) > _HUGE, lowered, lse)
     exponents = (scores * unit(scoring) - base) * LOG2_E
     weights = hide(tl.exp2(tl.where(exponents > 0, 0.0, exponents)), band, first, 0.0)
+    weights = hide_bits(weights, bitmap, first, 0.0)
     damped = weights
     if scoring.modifiers is not None:
         tanh = logits * scoring.modifiers.inverse_softcap

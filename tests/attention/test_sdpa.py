@@ -1,0 +1,106 @@
+"""`scaled_dot_product_attention`, against PyTorch's own in float64."""
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as pytorchs
+
+import flash_attn
+from flash_attn import scaled_dot_product_attention as ours
+from tests.attention.definition import assert_close, assert_gradient_close
+
+pytestmark = pytest.mark.native_may_refuse
+
+
+def compare(*tensors, function=ours, **options):
+    given = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors]
+    exact = [t.detach().double().requires_grad_() if t.requires_grad else t for t in given]
+    out, wanted = function(*given, **options), pytorchs(*exact, **options)
+    assert_close(out, wanted)
+    dout = torch.randn_like(out)
+    out.backward(dout), wanted.backward(dout.double())
+    for name, got, right in zip(["q", "k", "v", "mask"], given, exact, strict=False):
+        if got.requires_grad:
+            assert_gradient_close(got.grad.to(out.dtype), right.grad, name)
+    return out
+
+
+@pytest.mark.parametrize("lengths", [(150, 150), (70, 200), (200, 70), (1, 50)], ids=str)
+def test_causal_mask_is_at_the_top_left(on, lengths):
+    q, (k, v) = on.randn(2, 3, lengths[0], 64), on.randn(2, 2, 3, lengths[1], 64)
+    compare(q, k, v, is_causal=True, scale=0.1)
+
+
+LEADING_AXES = {
+    "none": ((), (), ()),
+    "one": ((3,), (3,), (3,)),
+    "four": ((2, 1, 3, 2),) * 3,
+    "shared keys": ((2, 3), (1, 1), (1, 1)),
+    "shared queries": ((1,), (2, 3), (2, 3)),
+    "k and v differ": ((2, 3), (2, 1), (3,)),
+}
+
+
+@pytest.mark.parametrize("leads", LEADING_AXES.values(), ids=LEADING_AXES)
+def test_leading_axes(on, leads):
+    sizes = (40, 64), (50, 64), (50, 32)
+    compare(*(on.randn(*lead, *size) for lead, size in zip(leads, sizes, strict=True)))
+
+
+@pytest.mark.parametrize("kv_heads", [(2, 2), (3, 2)], ids=str)
+def test_gqa(on, kv_heads):
+    compare(*(on.randn(2, heads, 40, 64) for heads in (6, *kv_heads)), enable_gqa=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.bool], ids=str)
+@pytest.mark.parametrize(
+    "lead", [(), (2, 1, 4), (3, 1), (2, 3, 4)], ids=["shared", "AlphaFold", "middle", "full"]
+)
+def test_masks(on, lead, dtype):
+    mask = on.randn(*lead, 40, 40, dtype=torch.float32)
+    compare(*on.randn(3, 2, 3, 4, 40, 64), mask > 0 if dtype == torch.bool else mask.to(dtype))
+
+
+def test_output_has_the_layout_of_the_query(on):
+    q = on.randn(2, 4, 40, 64)
+    assert ours(q, q, q).is_contiguous()
+    assert ours(q, q[:, :2], q[:, :2], enable_gqa=True).is_contiguous()
+    assert ours(*[q.transpose(1, 2)] * 3).transpose(1, 2).is_contiguous()
+
+
+def test_autocast(on):
+    q = on.randn(2, 4, 40, 64, dtype=torch.float32)
+    with torch.autocast(on.device, torch.bfloat16):
+        out = ours(q, q.half(), q)
+    assert torch.equal(out, ours(q.bfloat16(), q.half().bfloat16(), q.bfloat16()))
+
+
+def test_wide_floats_go_to_pytorch(on_device):
+    for dtype in (torch.float64, torch.float32)[: 1 + (on_device.device == "cuda")]:
+        q = on_device.randn(2, 4, 40, 64, dtype=dtype)
+        out = ours(q, q[:, :2], q[:, :2], is_causal=True, enable_gqa=True)
+        keys = q[:, :2].repeat_interleave(2, 1)
+        assert torch.equal(out, pytorchs(q, keys, keys, is_causal=True))
+    assert not on_device.kernels
+
+
+def test_compiles(on_device):
+    torch.compiler.reset()
+    fast = torch.compile(ours, backend="aot_eager", fullgraph=True, dynamic=True)
+    q, (k, v) = on_device.randn(2, 3, 30, 64), on_device.randn(2, 2, 3, 50, 64)
+    compare(q, k, v, function=fast, is_causal=True)
+    compare(q, k[:1], v[:1], on_device.randn(3, 30, 50), function=fast)
+
+
+@pytest.mark.parametrize(
+    ("keys", "mask", "message"),
+    [
+        ((2, 2, 6, 16), None, "enable_gqa=True"),
+        ((3, 4, 6, 16), None, r"must broadcast.*\(2, 4, 5, 16\).*\(3, 4, 6, 16\)"),
+        ((16,), None, r"must be \(..., seqlen, dim\)"),
+        ((2, 4, 6, 16), torch.zeros(5, 5), r"attn_mask has shape \(5, 5\).*\(2, 4, 5, 6\)"),
+    ],
+)
+def test_bad_shapes(keys, mask, message):
+    with flash_attn.record_kernels() as kernels, pytest.raises(RuntimeError, match=message):
+        ours(torch.zeros(2, 4, 5, 16), torch.zeros(keys), torch.zeros(keys), mask)
+    assert not kernels
