@@ -18,10 +18,9 @@ from flash_attn_dist.errors import Problem
 from flash_attn_dist.fetch import cache as wheel_cache
 from flash_attn_dist.library import find_library
 from flash_attn_dist.machine import Gpu
+from flash_attn_dist.record import library_name
 from tests.fetch import servers
 from tests.fetch.releases import RECORD, ROOT, library
-
-resource = pytest.importorskip("resource")
 
 
 @pytest.fixture
@@ -61,10 +60,11 @@ def test_eight_ranks_share_one_download_though_the_first_is_killed(host, wheel, 
     assert {report["wheel"] for report in reports} == {wheel.name}
     assert Path(path).read_bytes() == library()
     assert [suffix for suffix, _ in host.requests].count(".whl") == 2
-    assert cached() == [wheel.name, "libflash_attn.so"]
+    assert cached() == [wheel.name, library_name()]
 
 
 def test_a_full_disk_names_the_setting_and_leaves_nothing_in_use(host, wheel, rank, fetch, cached):
+    resource = pytest.importorskip("resource")
     limited = rank(preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000)))
     _, message = limited.communicate(timeout=60)
     assert limited.returncode == 1
@@ -114,6 +114,8 @@ def test_the_first_gpu_call_may_fetch_what_the_loader_then_finds(wheel, settings
 
 @pytest.mark.parametrize("code", ["ENOSYS", "ENOLCK", "EOPNOTSUPP"])
 def test_row_29_a_file_system_without_locks(host, wheel, fetch, cached, monkeypatch, code):
+    pytest.importorskip("fcntl")
+
     def flock(*_):
         raise OSError(getattr(errno, code), code)
 
@@ -122,4 +124,4 @@ def test_row_29_a_file_system_without_locks(host, wheel, fetch, cached, monkeypa
     with warnings.catch_warnings(), ThreadPoolExecutor(4) as ranks:
         warnings.simplefilter("ignore")  # a newer filelock warns, and uses another kind of lock
         assert list(ranks.map(fetch, [host.url] * 4)) == [library()] * 4
-    assert cached() == [wheel.name, "libflash_attn.so"]
+    assert cached() == [wheel.name, library_name()]

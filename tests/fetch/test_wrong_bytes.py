@@ -13,6 +13,7 @@ from flash_attn_dist.fetch.origin import Origin
 from flash_attn_dist.formats import wheel as wheel_format
 from flash_attn_dist.formats.manifest import read_manifest, sha256_of
 from flash_attn_dist.formats.stamp import Stamp
+from flash_attn_dist.record import library_name
 from tests.fetch import servers
 from tests.fetch.releases import RECORD, library, write_release
 
@@ -82,7 +83,7 @@ def test_a_manifest_that_points_outside_the_release(wheel, host, fetch):
 
 def test_damage_in_the_cache_is_mended(wheel, fetch, cache):
     fetch(wheel.parent)
-    (kept,), (unpacked,) = cache.rglob("*.whl"), cache.rglob("*.so")
+    (kept,), (unpacked,) = cache.rglob("*.whl"), cache.rglob(library_name())
     for file in (kept, kept.with_name(f"{kept.name}.part"), unpacked):
         file.write_bytes(b"damaged")
     assert fetch(wheel.parent) == library()

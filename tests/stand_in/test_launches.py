@@ -6,8 +6,8 @@ import pytest
 
 from flash_attn_dist.settings import DISABLE_PREFIX
 from tests.stand_in import workspace
+from tests.stand_in.builds import SLIM_FLAGS
 from tests.stand_in.calls import AUTO, ELEMENTS, HOPPER, PORTABLE_99K, STREAM, make_call
-from tests.stand_in.conftest import SLIM_FLAGS
 from tests.stand_in.cubins import kernels_by_target, kernels_for
 from tests.stand_in.gpus import GPUS
 from tests.stand_in.harness import INVALID, NOT_BUILT, OK

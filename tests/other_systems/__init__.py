@@ -1,0 +1,1 @@
+"""The libraries for Windows and Arm, run from Linux under Wine and QEMU."""
