@@ -1,5 +1,10 @@
 """Hands setuptools the commands from flash_attn_dist. docs/building.md lists the settings."""
 
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))  # `python -I` and embedded Pythons do not
+
 from flash_attn_dist.build.survey import insist_on_base
 from flash_attn_dist.errors import exit_on_problem
 

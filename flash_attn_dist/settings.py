@@ -84,7 +84,11 @@ class Settings:
     triton_amd = _flag(
         "FLASH_ATTENTION_TRITON_AMD_ENABLE", "A pure wheel; at run time, the Triton family."
     )
-    amd_archs = _optional("GPU_ARCHS", values.words, "No effect: Triton compiles at first use.")
+    amd_archs = _optional(
+        "GPU_ARCHS PYTORCH_ROCM_ARCH",
+        values.words,
+        "AMD targets make a pure wheel, unless there are CUDA targets or NVIDIA GPUs too.",
+    )
     force_build = _flag("FLASH_ATTENTION_FORCE_BUILD", "Never fetch a prebuilt wheel.")
     skip_build = _flag("FLASH_ATTENTION_SKIP_CUDA_BUILD", "Never compile.")
     offline = _flag("FLASH_ATTENTION_OFFLINE_BUILD", "Contact no release host.")

@@ -24,7 +24,7 @@ _HOST_BYTE = 40  # of an entry's header
 _HOST_MASK, _HOSTS = 0x70, {"linux": 0x10, "win32": 0x40}
 
 _ENTRY = re.compile(r"\.entry (\S+?)\(")
-_PARAMETER = re.compile(r"\.param .*?\.[a-z](\d+)\b.*?(?:\[(\d+)\])?,?$", re.MULTILINE)
+_PARAMETER = re.compile(r"\.param .*?\.[a-z](\d+)\b.*?(?:\[(\d+)\])?,?\s*$", re.MULTILINE)
 _DESCRIPTION = re.compile(r"// fa_kernel (.*\S)")
 
 

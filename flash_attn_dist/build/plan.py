@@ -126,8 +126,6 @@ def _setting_notes(settings: Settings, disabled: frozenset[str]) -> Iterator[str
         yield "FLASH_ATTENTION_FORCE_CXX11_ABI has no effect: the library has a C interface"
     if settings.source("cudart_dir"):
         yield "FLASH_ATTN_CUDART_DIR has no effect: the library needs no CUDA runtime"
-    if settings.amd_archs:
-        yield "GPU_ARCHS has no effect: Triton compiles for the AMD GPU that it runs on"
     if idle := sorted(settings.disabled - disabled):
         flags = ", ".join(DISABLE_PREFIX + flag for flag in idle)
         yield f"each of these saves nothing here, so its feature stays: {flags}"
@@ -161,6 +159,11 @@ def make_plan(spec: BuildSpec, machine: Machine, settings: Settings, tools: Tool
     code = DeviceCode(tools.toolkit.release, gencode.cubin_names, gencode.ptx)
     notes = [
         *_setting_notes(settings, spec.disabled),
+        *(
+            [f"{amd} has no effect on a CUDA build"]
+            if (amd := settings.source("amd_archs"))
+            else []
+        ),
         *(f"passed over: {reason}" for reason in tools.passed_over),
         *(f"sm_{sm} runs the sm_{cubin} cubin" for sm, cubin in built.items() if sm != cubin),
         *(f"it will not run here: {why}" for why in code.objections(machine.gpus, machine.driver)),

@@ -49,6 +49,10 @@ def _needs_no_library(machine: Machine, settings: Settings) -> str:
         and settings.source("archs") != "FLASH_ATTN_CUDA_ARCHS"
     ):
         return f"this machine has a {machine.amd_gpus[0]} and no NVIDIA GPU: {on_triton}"
+    # CUDA projects use GPU_ARCHS too, for their own targets.
+    names_amd = any(word.lower().startswith("gfx") for word in settings.amd_archs or ())
+    if names_amd and not (machine.gpus or settings.archs):
+        return f"{settings.source('amd_archs')} names AMD targets: {on_triton}"
     if machine.system not in ("linux", "win32"):
         return f"there is no CUDA for {machine.system}, where the reference family runs"
     return ""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from flash_attn_dist.machine.facts import Driver, Gpu
@@ -71,11 +72,10 @@ def gfx_name(version: int) -> str:
 
 
 def probe_amd(root: Path = Path("/")) -> tuple[str, ...]:
-    nodes = root.glob("sys/class/kfd/kfd/topology/nodes/*/properties")
-    try:
-        properties = "".join(node.read_text() for node in sorted(nodes))
-    except OSError:  # a container is denied the nodes of GPUs that it was not given
-        properties = ""
+    properties = ""
+    for node in sorted(root.glob("sys/class/kfd/kfd/topology/nodes/*")):
+        with suppress(OSError):  # a container is denied the nodes of GPUs that it was not given
+            properties += (node / "properties").read_text()
     versions = re.findall(r"^gfx_target_version ([1-9]\d*)", properties, re.MULTILINE)
     if versions:
         return tuple(gfx_name(int(version)) for version in versions)

@@ -88,6 +88,8 @@ def test_a_real_users_set_leaves_bf16_at_128_with_backward():
 
 
 def test_settings_without_effect_are_noted():
-    text = as_text(plan_for(FLASH_ATTENTION_FORCE_CXX11_ABI="FALSE", GPU_ARCHS="gfx942"))
+    text = as_text(
+        plan_for(archs="90", FLASH_ATTENTION_FORCE_CXX11_ABI="FALSE", GPU_ARCHS="gfx942")
+    )
     assert "FLASH_ATTENTION_FORCE_CXX11_ABI has no effect" in text
     assert "GPU_ARCHS has no effect" in text

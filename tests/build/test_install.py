@@ -122,3 +122,9 @@ def test_an_editable_install_notices_edited_kernels(run, toy, fake_cuda, python)
     assert run(python, "-c", FIND).stdout.startswith(str(toy))
     (toy / "csrc/first.cuh").write_text("// edited")
     assert "built from other sources" in run(python, "-c", FIND, status=1).stderr
+
+
+def test_row_26_setup_py_in_isolated_mode(run, toy, fake_cuda):
+    run(sys.executable, "-I", "setup.py", "bdist_wheel", cwd=toy)
+    [wheel] = (toy / "dist").iterdir()
+    assert "flash_attn_dist/libflash_attn.so" in names_in(wheel)

@@ -95,3 +95,11 @@ def test_amd_gpus_come_from_the_kernel_drivers_topology(tmp_path):
         folder.mkdir(parents=True)
         (folder / "properties").write_text(f"simd_count 1\ngfx_target_version {version}\n")
     assert probe_amd(tmp_path) == ("gfx1100", "gfx90a")
+
+
+def test_row_24_only_some_amd_nodes_are_readable(tmp_path):
+    nodes = tmp_path / "sys/class/kfd/kfd/topology/nodes"
+    (nodes / "1/properties").mkdir(parents=True)  # permissions would not stop root
+    (nodes / "2").mkdir()
+    (nodes / "2/properties").write_text("gfx_target_version 90402\n")
+    assert probe_amd(tmp_path) == ("gfx942",)

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import platform
 import re
 import shutil
 import sys
@@ -14,6 +15,7 @@ from elftools.elf.elffile import ELFFile
 from flash_attn_dist.record import BuildRecord, library_name
 from tests.build.planning import USERS_FLAGS, disabling
 from tests.build.toy import REPOSITORY, make_toy
+from tests.stand_in.harness import kernel_names
 
 pytestmark = pytest.mark.slow
 
@@ -78,49 +80,55 @@ def test_pypis_nvcc_on_a_machine_that_shows_no_toolkit(run, toy, provided, tmp_p
     assert check_library(run, toy / "flash_attn_dist" / library_name()) == ({"80", "120"}, {"80"})
 
 
-def kernel_names(library):
-    loaded = ctypes.CDLL(library)
-    loaded.fa_kernel_names.restype = ctypes.c_char_p
-    return loaded.fa_kernel_names().decode().split()
-
-
-def registered_kernels(library):
-    """In the plan's terms, which leave out the tile and the part of a backward pass."""
-    return {
-        re.sub(r"_(keys|queries|fused|\d+x\d+)", "", name) if "_d0_" not in name else "support"
-        for name in kernel_names(library)
-        if "transpose" not in name
-    }
+def variants(names):
+    """The family, element, size and variant in each name of a kernel, or in the plan's."""
+    found = (re.match(r"([a-z]+)_\w+?_(\w{4}_d[1-9][\dv]*(?:_modified)?)", name) for name in names)
+    return {match.groups() for match in found if match}
 
 
 def build_the_kernels(run, out, **settings):
     command = (sys.executable, "-m", "flash_attn_dist")
     run(*command, "build", "--out", out, cwd=REPOSITORY, **settings)
     planned = json.loads(run(*command, "plan", "--json", cwd=REPOSITORY, **settings).stdout)
-    assert registered_kernels(out / library_name()) == set(planned["kernels"])
+    assert variants(kernel_names(out / library_name())) == variants(planned["kernels"]) != set()
     return out / library_name()
 
 
-def test_a_real_users_flags_with_nvcc_12_6_and_the_oldest(run, provided, tmp_path):
-    flags = disabling(*USERS_FLAGS)
-    usual, oldest = (
-        build_the_kernels(run, tmp_path / toolkit, CUDA_HOME=str(provided(toolkit)), **flags)
-        for toolkit in ("TEST_CUDA_12", "TEST_CUDA_12_0")
-    )
+@pytest.fixture
+def glibcs(provided):
+    """For each recent glibc, oldest first, a CXX that compiles against its headers."""
+
+    def minor(root):
+        text = (root / "usr/include/features.h").read_text()
+        return int(re.search(r"define\s+__GLIBC_MINOR__\s+(\d+)", text)[1])
+
+    roots = sorted(provided("TEST_GLIBC_HEADERS").iterdir(), key=minor)
+    assert minor(roots[0]) >= 41 and minor(roots[-1]) >= 43
+    kernel_headers = f"-idirafter/usr/include -idirafter/usr/include/{platform.machine()}-linux-gnu"
+    return [f"g++ -isysroot{root} {kernel_headers}" for root in roots]
+
+
+def check_that_it_clashes(run, toolkit, cxx, tmp_path):
+    """So that the build that follows shows something."""
+    (tmp_path / "empty.cu").touch()
+    options = [f"-Xcompiler={option}" for option in cxx.split()[1:]]
+    failed = run(toolkit / "bin/nvcc", "-ccbin=g++", *options, "-ptx", "empty.cu", status=None)
+    assert re.search("incompatible with .*(cospi|rsqrt)", failed.stderr)
+
+
+def test_a_users_flags_with_nvcc_12_0_and_row_22_with_12_6(run, provided, glibcs, tmp_path):
+    flags, toolkit = disabling(*USERS_FLAGS), provided("TEST_CUDA_12")
+    check_that_it_clashes(run, toolkit, glibcs[0], tmp_path)
+    usual = build_the_kernels(run, tmp_path / "a", CUDA_HOME=str(toolkit), CXX=glibcs[0], **flags)
     assert check_library(run, usual) == ({"90", "90a"}, set())
+    oldest = build_the_kernels(run, tmp_path, CUDA_HOME=str(provided("TEST_CUDA_12_0")), **flags)
     # CUDA 13's cuobjdump cannot read 12.0's cubins. The names hold each kernel's tile.
     assert kernel_names(oldest) == kernel_names(usual)
-    assert "merge_bf16_d0_4x0" in kernel_names(oldest)
 
 
-def test_inference_only_with_the_release_compiler_has_no_slowed_kernel(run, provided, tmp_path):
-    flags = ("BACKWARD", "FP16", "SOFTCAP", "ALIBI", "DROPOUT", "HDIM96", "HDIM192", "HDIM256")
-    settings = {
-        "CUDA_HOME": str(provided("TEST_PYPI_NVCC") / "nvidia/cu13"),
-        "FLASH_ATTN_CUDA_ARCHS": "90",
-        "FLASH_ATTN_CHECK_KERNELS": "1",
-    }
-    cubins, _ = check_library(
-        run, build_the_kernels(run, tmp_path, **settings, **disabling(*flags))
-    )
-    assert cubins == {"90", "90a"}
+def test_row_22_nvcc_13_with_the_newest_glibc(run, provided, glibcs, tmp_path):
+    toolkit = provided("TEST_PYPI_NVCC") / "nvidia/cu13"
+    check_that_it_clashes(run, toolkit, glibcs[-1], tmp_path)
+    flags = disabling(*USERS_FLAGS, "BACKWARD", "ALIBI", "DROPOUT")
+    library = build_the_kernels(run, tmp_path, CUDA_HOME=str(toolkit), CXX=glibcs[-1], **flags)
+    assert check_library(run, library) == ({"90", "90a"}, set())

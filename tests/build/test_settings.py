@@ -96,7 +96,7 @@ def test_the_docs_list_every_setting():
 
 def test_uv_rebuilds_when_a_setting_changes_the_wheel():
     same_wheel = {
-        *("MAX_JOBS", "NVCC_THREADS", "GPU_ARCHS", "FLASH_ATTENTION_FORCE_CXX11_ABI"),
+        *("MAX_JOBS", "NVCC_THREADS", "FLASH_ATTENTION_FORCE_CXX11_ABI"),
         *("FLASH_ATTN_COMPILER_LAUNCHER", "FLASH_ATTN_CACHE_DIR", "FLASH_ATTN_CHECK_KERNELS"),
         *("FLASH_ATTN_AUTO_FETCH", "FLASH_ATTN_LIBRARY", "FLASH_ATTN_BACKEND"),
         "FLASH_ATTN_CUDART_DIR",

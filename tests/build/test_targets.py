@@ -149,3 +149,21 @@ AMD = machine(amd_gpus=("gfx1100",))
 )
 def test_row_21_which_machines_need_no_library(host, environ, pure):
     assert bool(make_spec(host, Settings(environ)).pure) is pure
+
+
+@pytest.mark.parametrize("name", ["GPU_ARCHS", "PYTORCH_ROCM_ARCH"])
+@pytest.mark.parametrize(
+    ("host", "value", "environ", "pure"),
+    [
+        (machine(), "gfx90a;gfx942", {}, True),
+        (machine(), '"GFX942:xnack- gfx1100"', {}, True),
+        (machine(), "gfx942", {"FLASH_ATTN_CUDA_ARCHS": "90"}, False),
+        (machine(), "gfx942", {"TORCH_CUDA_ARCH_LIST": "9.0"}, False),
+        (machine(), "gfx942", {"BUILD_TARGET": "cuda"}, False),
+        (machine(H100), "gfx942", {}, False),
+        (machine(), "80;90", {}, False),
+        (machine(), "", {}, False),
+    ],
+)
+def test_row_24_an_amd_image_built_without_a_gpu(name, host, value, environ, pure):
+    assert (name in make_spec(host, Settings({name: value, **environ})).pure) is pure
