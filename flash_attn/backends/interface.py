@@ -50,7 +50,7 @@ class Features:
         if missing := self.lacks(request, sizes):
             raise Problem(
                 f"the {self._name} backend has no kernels for {missing}",
-                fix=f"set FLASH_ATTN_BACKEND={self._alternative}, or make this call inside "
+                fix=f"set FLASH_ATTN_BACKEND={self._alternative}, or run both passes inside "
                 f'`with flash_attn.use_backend("{self._alternative}")`',
             )
 
