@@ -16,8 +16,8 @@ from flash_attn_dist.errors import Problem, exit_on_problem
 from flash_attn_dist.record import library_name
 from flash_attn_dist.settings import Settings
 
-BUDGET_CPU_MINUTES = 30
-BUDGET_GB_PER_JOB = 3
+BUDGET_CPU_MINUTES = 12
+BUDGET_GB_PER_JOB = 2
 
 
 def measure(folder: Path) -> bool:
