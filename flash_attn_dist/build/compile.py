@@ -65,7 +65,10 @@ class _Build:
             self.snapshot.add(source, text),
         )
         threads = [f"--threads={plan.jobs.threads}"] if plan.jobs.threads > 1 else []
-        return replace(step, command=[*step.command, *threads], weight=len(unit.kernels))
+        # sccache replays nvcc's stages itself, and loses cubins that share a virtual architecture.
+        skipped = any(Path(word).stem == "sccache" for word in plan.tools.launcher)
+        command = step.command[len(plan.tools.launcher) if skipped else 0 :]
+        return replace(step, command=[*command, *threads], weight=len(unit.kernels))
 
     def gpu_code(self) -> GpuCode:
         plan = self.plan

@@ -115,7 +115,7 @@ class Nvcc:
         return {} if self.host.msvc else links
 
     def _reach(self, program: PurePath, link: str) -> str:
-        """By its link only if need be: sccache runs compilers from other folders too."""
+        """By its link only if need be, so that the log shows which program ran."""
         if self.host.msvc or survives_nvcc(str(program)):
             return str(program)
         return str(link / program.relative_to(self.links[link]))

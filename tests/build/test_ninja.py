@@ -118,10 +118,13 @@ def test_row_8_objects_outlive_a_killed_build_and_serve_other_folders(
     assert len(compiled(moved)) == 1
 
 
-def test_a_launcher_runs_each_compile(cli, fake_cuda, tmp_path):
-    launcher = program(tmp_path / "my cache/ccache", 'echo >> "$0.count"; exec "$@"')
+@pytest.mark.parametrize(
+    ("name", "units"), [("ccache", [*EVERYTHING, "api"]), ("sccache", ["api"])]
+)
+def test_a_launcher_runs_each_compile_that_it_can(cli, fake_cuda, tmp_path, name, units):
+    launcher = program(tmp_path / "my cache" / name, 'echo >> "$0.count"; exec "$@"')
     cli("build", FLASH_ATTN_COMPILER_LAUNCHER=str(launcher))
-    assert len(launcher.with_suffix(".count").read_text()) == len([*EVERYTHING, "api"])
+    assert len(launcher.with_suffix(".count").read_text()) == len(units)
 
 
 def test_a_cache_that_cannot_be_written_names_its_setting(cli, fake_cuda, toy):
