@@ -8,8 +8,8 @@ from torch import Tensor
 from flash_attn.api.results import WithProbs, training_result
 from flash_attn.core.arguments import set_masks, window
 from flash_attn.core.block_mask import PreparedMask
-from flash_attn.core.packing import packed_kv, packed_qkv
 from flash_attn.core.request import Request
+from flash_attn.core.stacking import stacked_kv, stacked_qkv
 
 
 # fmt: off
@@ -129,13 +129,13 @@ def flash_attn_kvpacked_func(
     block_mask: PreparedMask | None = None,
 ) -> Tensor | WithProbs:
     """`flash_attn_func` with kv as (batch, seqlen_k, 2, kv_heads, dim). Nothing is copied."""
-    (q, k, v), packing = packed_kv(q, kv)
+    (q, k, v), stacking = stacked_kv(q, kv)
     left, right = window(causal, window_size)
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
     )
     set_masks(request, attn_bias, block_mask)
-    return training_result(request, return_attn_probs, packing)
+    return training_result(request, return_attn_probs, stacking)
 
 
 # fmt: off
@@ -179,10 +179,10 @@ def flash_attn_qkvpacked_func(
     block_mask: PreparedMask | None = None,
 ) -> Tensor | WithProbs:
     """`flash_attn_func` with qkv as (batch, seqlen, 3, heads, dim). Nothing is copied."""
-    (q, k, v), packing = packed_qkv(qkv)
+    (q, k, v), stacking = stacked_qkv(qkv)
     left, right = window(causal, window_size)
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
     )
     set_masks(request, attn_bias, block_mask)
-    return training_result(request, return_attn_probs, packing)
+    return training_result(request, return_attn_probs, stacking)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from flash_attn.core.packing import Packing
 from flash_attn.core.request import Request
+from flash_attn.core.stacking import Stacking
 from flash_attn.dispatch.attend import attend, infer
 from flash_attn.dispatch.dropout_map import dropout_map
 
@@ -12,10 +12,10 @@ WithProbs = tuple[Tensor, Tensor, Tensor]  # out, lse and S_dmask
 
 
 def training_result(
-    request: Request, return_attn_probs: bool, packing: Packing | None = None
+    request: Request, return_attn_probs: bool, stacking: Stacking | None = None
 ) -> Tensor | WithProbs:
     """out, or (out, lse, S_dmask)."""
-    out, lse = attend(request, return_attn_probs, packing)
+    out, lse = attend(request, return_attn_probs, stacking)
     return (out, lse, dropout_map(request)) if return_attn_probs else out
 
 

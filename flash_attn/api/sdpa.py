@@ -36,6 +36,11 @@ def scaled_dot_product_attention(
         is_causal: hide later keys. Unlike this package's other masks, it aligns at the top left.
         enable_gqa: let `heads` be a multiple of `kv_heads`.
     """
+    if query.is_nested:
+        raise Problem(
+            "scaled_dot_product_attention takes no nested tensors",
+            fix="pass their values() and offsets() to flash_attn_varlen_func",
+        )
     device = query.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         dtype = torch.get_autocast_dtype(device)
@@ -143,7 +148,8 @@ def _over_leading_axes(
     if q.dim() > 4:
         q, k, v = (tensor.flatten(0, -4) for tensor in (q, k, v))
         mask = None if mask is None else mask.flatten(0, -4)
-    if mask is None and q.shape[1] == k.shape[1] and all(t.is_contiguous() for t in (q, k, v)):
+    contiguous = all(type(t) is Tensor and t.is_contiguous() for t in (q, k, v))  # no DTensor
+    if contiguous and mask is None and q.shape[1] == k.shape[1]:
         # With each head as a sequence of its own, the output is contiguous as it is written.
         q, k, v = (tensor.flatten(0, 1).unsqueeze(1) for tensor in (q, k, v))
     return attend_heads_first(q, k, v, mask, *options).transpose(1, 2)

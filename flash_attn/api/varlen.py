@@ -7,8 +7,8 @@ from torch import Tensor
 
 from flash_attn.api.results import WithProbs, training_result
 from flash_attn.core.arguments import set_sequences, window
-from flash_attn.core.packing import packed_kv, packed_qkv
 from flash_attn.core.request import Request
+from flash_attn.core.stacking import stacked_kv, stacked_qkv
 
 
 # fmt: off
@@ -134,13 +134,13 @@ def flash_attn_varlen_kvpacked_func(
     s_aux: Tensor | None = None,
 ) -> Tensor | WithProbs:
     """`flash_attn_varlen_func` with kv as (total_k, 2, kv_heads, dim). Nothing is copied."""
-    (q, k, v), packing = packed_kv(q, kv)
+    (q, k, v), stacking = stacked_kv(q, kv)
     left, right = window(causal, window_size)
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
     )
     set_sequences(request, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return training_result(request, return_attn_probs, packing)
+    return training_result(request, return_attn_probs, stacking)
 
 
 # fmt: off
@@ -182,10 +182,10 @@ def flash_attn_varlen_qkvpacked_func(
     s_aux: Tensor | None = None,
 ) -> Tensor | WithProbs:
     """`flash_attn_varlen_func` with qkv as (total, 3, heads, dim). Nothing is copied."""
-    (q, k, v), packing = packed_qkv(qkv)
+    (q, k, v), stacking = stacked_qkv(qkv)
     left, right = window(causal, window_size)
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
     )
     set_sequences(request, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
-    return training_result(request, return_attn_probs, packing)
+    return training_result(request, return_attn_probs, stacking)

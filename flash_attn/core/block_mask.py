@@ -109,9 +109,11 @@ def _read_flex(mask: Any) -> tuple[_Shape, Tensor, _Rule]:
     *_, queries, keys = mask.shape
     height, width = mask.BLOCK_SIZE
     columns = -(-keys // width)
-    full = _listed(mask.full_kv_num_blocks, mask.full_kv_indices, columns)
     partial = _listed(mask.kv_num_blocks, mask.kv_indices, columns)
-    listed, full = torch.broadcast_tensors(full | partial, full)
+    full = torch.zeros_like(partial)
+    if mask.full_kv_indices is not None:
+        full = _listed(mask.full_kv_num_blocks, mask.full_kv_indices, columns)
+    listed = full | partial
 
     def rule(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         def in_block(n: Tensor, _: Tensor, row: Tensor, column: Tensor) -> Any:
@@ -128,10 +130,8 @@ def _read_flex(mask: Any) -> tuple[_Shape, Tensor, _Rule]:
     return (len(table), table.shape[1], queries, keys), table.int(), rule
 
 
-def _listed(counts: Tensor | None, indices: Tensor | None, columns: int) -> Any:
+def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
     """One of FlexAttention's lists of blocks, as (batch, heads, rows, columns) flags."""
-    if counts is None or indices is None:
-        return torch.tensor(False)
     in_use = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
     flags = indices.new_zeros((*indices.shape[:-1], columns + 1), dtype=torch.bool)
     flags.scatter_(-1, indices.long().where(in_use, columns).clamp(0, columns), True)

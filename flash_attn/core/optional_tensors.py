@@ -57,8 +57,7 @@ def check_broadcast(
     name: str, shape: Sequence[int], axes: str, full: Sequence[int], fix: str = ""
 ) -> None:
     """Refuse a shape that does not broadcast to `full`."""
-    pairs = zip(reversed(shape), reversed(full), strict=False)
-    if len(shape) > len(full) or not all(a == b or a == 1 for a, b in pairs):
+    if len(shape) > len(full) or any(1 != shape[i] != full[i] for i in range(-len(shape), 0)):
         raise Problem(
             f"{name} has shape {tuple(shape)}, which does not broadcast to {axes} = {tuple(full)}",
             fix=fix,

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn.core.packing import Packing
 from flash_attn.core.request import Request
+from flash_attn.core.stacking import Stacking
 from flash_attn.core.torch_compat import in_autocast
 from flash_attn.dispatch import autograd, dtensor, execute, operators
 from flash_attn.dispatch.tracing import is_traced
@@ -16,16 +16,16 @@ from flash_attn.dispatch.tracing import is_traced
 Results = tuple[Tensor, Any]
 
 
-def attend(request: Request, wants_lse: bool = True, packing: Packing | None = None) -> Results:
+def attend(request: Request, wants_lse: bool = True, stacking: Stacking | None = None) -> Results:
     """Differentiable attention."""
     if in_autocast() and _autocast(request):
-        packing = None
+        stacking = None
     if request.dropout:
         _draw_rng_state(request)
     if is_traced(request):
         return _through_dispatcher(operators.forward, request)
     if autograd.needs_gradient(request):
-        return autograd.record(request, wants_lse, packing)
+        return autograd.record(request, wants_lse, stacking)
     return execute.run_forward(request, wants_lse)[:2]
 
 

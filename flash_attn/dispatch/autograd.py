@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from flash_attn.backends import selection
-from flash_attn.core.packing import Packing
 from flash_attn.core.request import (
     Backprop,
     Request,
 )
+from flash_attn.core.stacking import Stacking
 from flash_attn.core.torch_compat import below_autograd, in_forward_ad
 from flash_attn.dispatch import execute, operators
 from flash_attn.dispatch.repeats import Form
@@ -47,7 +47,10 @@ def needs_gradient(request: Request) -> bool:
 
 
 def record(
-    request: Request, wants_lse: bool, packing: Packing | None, run: _Forward = execute.run_forward
+    request: Request,
+    wants_lse: bool,
+    stacking: Stacking | None,
+    run: _Forward = execute.run_forward,
 ) -> tuple[Tensor, Any]:
     """(out, lse) with a gradient function. `run` makes the forward pass."""
     if _is_learnt(request.alibi_slopes) or _is_learnt(request.scale):
@@ -57,11 +60,11 @@ def record(
             stacklevel=2,
         )
     sources: tuple[Tensor | None, ...] = (
-        packing.sources if packing else (request.q, request.k, request.v)
+        stacking.sources if stacking else (request.q, request.k, request.v)
     )
     if not (request.sinks is request.bias is request.qv is None):
         sources += request.sinks, request.bias, request.qv
-    results = _Attention.apply((run, request, wants_lse, packing), *sources)
+    results = _Attention.apply((run, request, wants_lse, stacking), *sources)
     return results if wants_lse else (results, None)
 
 
@@ -85,14 +88,17 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: tuple[_Forward, Request, bool, Packing | None], *_inputs: Tensor | None
+        ctx: Any, call: tuple[_Forward, Request, bool, Stacking | None], *_inputs: Tensor | None
     ) -> Tensor | tuple[Tensor, Tensor]:
-        run, request, wants_lse, packing = call
+        run, request, wants_lse, stacking = call
         out, lse, form = run(request)
         ctx.form = form = form or Form(request)
         # Checkpointing and offloading see only saved tensors, so ctx keeps no others.
         ctx.save_for_backward(out, lse, *form.tensors_of(request))
-        ctx.packing = packing and ([source.shape for source in packing.sources], packing.unpack)
+        ctx.stacking = stacking and (
+            [source.shape for source in stacking.sources],
+            stacking.unstack,
+        )
         if not wants_lse:
             return out
         ctx.set_materialize_grads(False)
@@ -116,16 +122,16 @@ def _gradients(
     out, lse, *tensors = saved
     dout = torch.zeros_like(out) if dout is None else dout
     gradients: tuple[Tensor, ...]
-    if ctx.packing is None:
+    if ctx.stacking is None:
         gradients = dq, dk, dv = (
             torch.empty_like(tensors[0], memory_format=torch.contiguous_format),
             torch.empty_like(tensors[1], memory_format=torch.contiguous_format),
             torch.empty_like(tensors[2], memory_format=torch.contiguous_format),
         )
     else:
-        shapes, unpack = ctx.packing
+        shapes, unstack = ctx.stacking
         gradients = tuple(map(out.new_empty, shapes))
-        dq, dk, dv = unpack(*gradients)
+        dq, dk, dv = unstack(*gradients)
 
     # The forward pass's form fixes every shape and dtype, so a repeated backward pass needs only
     # this key. Hooks on saved tensors may have changed their strides.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flash_attn.core.packing import packed_qkv
 from flash_attn.core.rotation import apply_rotary_emb_torch, rotate_half
+from flash_attn.core.stacking import stacked_qkv
 from flash_attn.ops.triton.rotary import apply_rotary, update
 from flash_attn_dist.errors import Problem
 
@@ -60,7 +60,7 @@ def apply_rotary_emb_qkv_(
     k_tables = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
 
     def turn(stack: Tensor) -> None:
-        (q, k, _), _ = packed_qkv(stack, num_heads_q)
+        (q, k, _), _ = stacked_qkv(stack, num_heads_q)
         for x, tables in ((q, (cos, sin)), (k, k_tables)):
             x.copy_(apply_rotary(x, *tables, seqlen_offsets, interleaved=interleaved))
 

@@ -6,8 +6,8 @@ from typing import Literal, overload
 from torch import Tensor
 
 from flash_attn.core.arguments import set_sequences
-from flash_attn.core.packing import Packing, packed_qkv
 from flash_attn.core.request import Request
+from flash_attn.core.stacking import Stacking, stacked_qkv
 from flash_attn.dispatch.attend import attend
 from flash_attn_3.options import new_request
 
@@ -122,10 +122,10 @@ def flash_attn_qkvpacked_func(
     s_aux: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """qkv is (batch, seqlen, 3, heads, dim), or (batch, seqlen, num_heads_q + 2 kv_heads, dim)."""
-    views, packing = packed_qkv(qkv, num_heads_q)
+    views, stacking = stacked_qkv(qkv, num_heads_q)
     options = softmax_scale, causal, window_size, attention_chunk, softcap
     request = new_request(views, *options, (q_descale, k_descale, v_descale), sm_margin=sm_margin)
-    return _result(request, s_aux, deterministic, return_attn_probs, packing)
+    return _result(request, s_aux, deterministic, return_attn_probs, stacking)
 
 
 # fmt: off
@@ -204,8 +204,8 @@ def _result(
     sinks: Tensor | None,
     deterministic: bool,
     wants_lse: bool,
-    packing: Packing | None = None,
+    stacking: Stacking | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     request.sinks, request.deterministic = sinks, deterministic
-    out, lse = attend(request, wants_lse, packing)
+    out, lse = attend(request, wants_lse, stacking)
     return (out, lse) if wants_lse else out

@@ -61,6 +61,20 @@ def test_forward_mode_raises(on_device, call, mode):
         mode(lambda x: x + call(x), on_device.randn(1, 9, 2, 64))
 
 
+def test_forward_mode_raises_in_compiled_code(on_device):
+    def tangent(x):
+        return torch.func.jvp(lambda x: x + flash_attn_func(x, x, x), (x,), (x,))[1]
+
+    with pytest.raises(RuntimeError, match="no forward-mode derivative"):
+        torch.compile(tangent, backend="aot_eager")(on_device.randn(1, 9, 2, 64))
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.jacrev, torch.func.hessian])
+def test_functorch_gradients_raise(on_device, transform):
+    with pytest.raises(RuntimeError, match=r"functorch transforms|no forward-mode derivative"):
+        transform(lambda x: (x + flash_attn_func(x, x, x)).sum())(on_device.randn(1, 2, 1, 16))
+
+
 def test_attention_of_constants_works_under_forward_mode(on_device):
     x, constant = on_device.randn(2, 1, 9, 2, 64)
     _, tangent = torch.func.jvp(lambda x: x * flash_attn_func(*[constant] * 3), (x,), (x,))

@@ -76,6 +76,15 @@ def serving(mesh):
         call(row, *[part.redistribute(mesh, [ROWS])] * 2, row, row)
 
 
+def pytorchs_signature(mesh):
+    x, by_head = torch.randn(2, 4, 5, 16), [dtensor.Shard(1)]
+    out = flash_attn.scaled_dot_product_attention(
+        *[dtensor.distribute_tensor(x, mesh, by_head)] * 3
+    )
+    assert list(out.placements) == by_head
+    torch.testing.assert_close(out.full_tensor(), flash_attn.scaled_dot_product_attention(x, x, x))
+
+
 def dropout(mesh):
     x = dtensor.distribute_tensor(torch.ones(1, 30, 2, 16), mesh, [HEADS])
     out = flash_attn_func(x, x, x, 0.5).full_tensor()
@@ -86,7 +95,7 @@ def rank_main(rank, store):
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
     torch.manual_seed(0)
     mesh = dist.init_device_mesh("cpu", (2,))
-    for scenario in (training, serving, dropout):
+    for scenario in (training, serving, pytorchs_signature, dropout):
         scenario(mesh)
     dist.destroy_process_group()
 

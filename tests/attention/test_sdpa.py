@@ -104,3 +104,9 @@ def test_bad_shapes(keys, mask, message):
     with flash_attn.record_kernels() as kernels, pytest.raises(RuntimeError, match=message):
         ours(torch.zeros(2, 4, 5, 16), torch.zeros(keys), torch.zeros(keys), mask)
     assert not kernels
+
+
+def test_nested_tensors_are_refused():
+    x = torch.nested.nested_tensor([torch.zeros(3, 2, 16)] * 2, layout=torch.jagged).transpose(1, 2)
+    with pytest.raises(RuntimeError, match=r"(?s)no nested tensors.*flash_attn_varlen_func"):
+        ours(x, x, x)

@@ -1,4 +1,4 @@
-"""q, k and v as views of the tensors in which a caller has packed them."""
+"""q, k and v as views of the stacked tensors of the `qkvpacked` and `kvpacked` functions."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,35 +9,35 @@ from torch import Tensor
 from flash_attn_dist.errors import Problem
 
 
-class Packing(NamedTuple):
+class Stacking(NamedTuple):
     """The caller's tensors, and how to take q, k and v from them.
 
     The backward pass takes the same views of each source's gradient and fills them in place.
     """
 
     sources: tuple[Tensor, ...]
-    unpack: Callable[..., Sequence[Tensor]]
+    unstack: Callable[..., Sequence[Tensor]]
 
 
-def packed_kv(q: Tensor, kv: Tensor) -> tuple[Sequence[Tensor], Packing]:
+def stacked_kv(q: Tensor, kv: Tensor) -> tuple[Sequence[Tensor], Stacking]:
     """The views of kv as (..., 2, heads, dim)."""
     _check_stack("kv", kv, 2)
-    return _unstack_kv(q, kv), Packing((q, kv), _unstack_kv)
+    return _unstack_kv(q, kv), Stacking((q, kv), _unstack_kv)
 
 
-def packed_qkv(qkv: Tensor, num_heads_q: int | None = None) -> tuple[Sequence[Tensor], Packing]:
+def stacked_qkv(qkv: Tensor, num_heads_q: int | None = None) -> tuple[Sequence[Tensor], Stacking]:
     """The views of (..., 3, heads, dim), or of (batch, seqlen, num_heads_q + 2 * kv_heads, dim)."""
     if num_heads_q is None or qkv.dim() != 4:
         _check_stack("qkv", qkv, 3)
-        return _unstack_qkv(qkv), Packing((qkv,), _unstack_qkv)
+        return _unstack_qkv(qkv), Stacking((qkv,), _unstack_qkv)
     kv_heads, odd = divmod(qkv.shape[2] - num_heads_q, 2)
     if odd or kv_heads <= 0:
         raise Problem(
             f"qkv has {qkv.shape[2]} heads, which is not num_heads_q={num_heads_q} "
             "and then equally many for k and for v"
         )
-    unpack = partial(_split_heads, num_heads_q, kv_heads)
-    return unpack(qkv), Packing((qkv,), unpack)
+    unstack = partial(_split_heads, num_heads_q, kv_heads)
+    return unstack(qkv), Stacking((qkv,), unstack)
 
 
 def _unstack_kv(q: Tensor, kv: Tensor) -> Sequence[Tensor]:
