@@ -134,9 +134,13 @@ class Proxy(Handler):
                 other[ready[0]].sendall(data)
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128  # uv opens many connections at once
+
+
 @contextmanager
 def running(handler, tls=None, **attributes):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+    server = Server(("127.0.0.1", 0), handler)
     if tls:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
     url = f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
