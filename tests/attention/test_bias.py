@@ -53,6 +53,12 @@ def test_most_negative_float_hides_keys(on):
     compare(make(on), attn_bias=bias)
 
 
+def test_rows_with_the_most_negative_float_on_every_key(on):
+    """Those of a left pad in transformers. As in PyTorch, all of their keys weigh the same."""
+    bias = torch.full((2, 1, 200, 333), torch.finfo(torch.bfloat16).min, device=on.device).triu(-40)
+    compare(make(on) | {"attn_bias": bias.bfloat16()})
+
+
 def test_dropout(on):
     inputs = make(on) | {"attn_bias": on.randn(4, 200, 333)}
     call = partial(seeded, flash_attn_func, dropout_p=0.3)

@@ -109,6 +109,7 @@ TRAINING = {
         40, 20, batch=2, bias=torch.randn(2, 1, 20), window_right=0
     ),
     "bias of queries": lambda: dense(bias=holes(20, 1), blind_lse=-math.inf),
+    "bias of -1e9 on whole rows": lambda: dense(bias=torch.full((20, 37), -1e9).triu(-5)),
     "boolean bias": lambda: dense(bias=torch.rand(37, 20).T < 0.1),
     "block mask": lambda: masked((2, 140, 270), 140, 270, window_left=200),
     "block mask of keys, and bias": lambda: masked((1, 1, 270), 130, 270, heads=1, bias=randn(270)),

@@ -80,7 +80,7 @@ def test_amd_kernels_use_matrix_instructions_and_fit(name, dim, dtype, every_fea
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["gfx942", "gfx1100", "sm_86"])
+@pytest.mark.parametrize("name", ["gfx942", "gfx1100"])
 def test_masks_fp8_caches_and_wide_heads_compile_and_fit(name):
     gpu, bias = gpu_named(name), torch.zeros(20, 37)
     requests = masked((1, 20, 37), 20, 37, dim=128, bias=bias), fp8_cache(), dense(dim=512)

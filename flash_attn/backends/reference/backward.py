@@ -12,6 +12,8 @@ from flash_attn.backends.reference.sequences import Group, groups
 from flash_attn.backends.reference.tiles import Tiles
 from flash_attn.core.request import Backprop, Request, Sizes
 
+_COARSE_LSE = -(2.0**12)
+
 
 def backward(request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor) -> None:
     """See `Backend`. Empty tensors are welcome here."""
@@ -42,9 +44,10 @@ def _backward_of(
     dq, dk, dv = (torch.zeros_like(tensor) for tensor in (tiles.q, tiles.k, tiles.v))
     for rows in tiles.query_blocks():
         q_rows, dout_rows = tiles.q[..., rows, :], dout[..., rows, :]
+        sums = 1 if request.bias is None else _sums_of_weights(tiles, rows, lse[..., rows, :])
         for columns in tiles.key_blocks(rows):
             logits = tiles.logits(rows, columns)
-            weights = (tiles.scores(logits, rows, columns) - lse[..., rows, :]).exp()
+            weights = (tiles.scores(logits, rows, columns) - lse[..., rows, :]).exp() / sums
             dweights = tiles.drop(dout_rows @ tiles.v[..., columns, :].mT, rows, columns)
             dscores = weights * (dweights - delta[..., rows, :])
             if backprop.dbias is not None:
@@ -60,3 +63,13 @@ def _backward_of(
     tiles.split_heads(group.queries.of(backprop.dq)).copy_(dq)
     tiles.split_heads(group.keys.of(backprop.dk)).copy_(dk)
     tiles.split_heads(group.keys.of(backprop.dv)).copy_(dv)
+
+
+def _sums_of_weights(tiles: Tiles, rows: slice, lse: Tensor) -> Tensor:
+    """They are 1, unless a bias such as -1e9 on a whole row has rounded away part of its LSE."""
+    sums, is_coarse = torch.zeros_like(lse), lse < _COARSE_LSE
+    if is_coarse.any():
+        for columns in tiles.key_blocks(rows):
+            scores = tiles.scores(tiles.logits(rows, columns), rows, columns)
+            sums += (scores - lse).exp().sum(-1, keepdim=True)
+    return sums.where(is_coarse, 1)

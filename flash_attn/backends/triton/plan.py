@@ -67,7 +67,8 @@ def backward_launches(
     widths = _widths(sizes)
     tiles, fold = _tiles(request, gpu, widths), _fold(request, layout)
     q, k, v, dout = map(view, (request.q, request.k, request.v, backprop.dout))
-    saved = Saved(q, k, v, dout, backprop.lse, delta)
+    norms = floats(None if request.bias is None else torch.empty_like(delta))
+    saved = Saved(q, k, v, dout, backprop.lse, delta, norms)
     by_query = layout, scoring, arguments.mask_of(request, request.mask_by_query)
     by_key = layout, scoring, arguments.mask_of(request, request.mask_by_key)
 

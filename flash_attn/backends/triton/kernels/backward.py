@@ -32,6 +32,8 @@ from flash_attn.backends.triton.kernels.sequences import (
     find_sequence,
 )
 
+_COARSE_LSE = tl.constexpr(-(2.0**12))
+
 
 class Saved(NamedTuple):
     """What both kernels read."""
@@ -42,6 +44,9 @@ class Saved(NamedTuple):
     dout: View
     lse: tl.tensor
     delta: tl.tensor  # sum(dout * out) - dlse, which `backward_queries` writes
+    # With a bias, it also writes a factor for each row's weights. That is 1, unless a bias such as
+    # -1e9 on the whole row has rounded away part of the LSE, so that they no longer sum to 1.
+    norms: tl.tensor
 
 
 class _Queries(NamedTuple):
@@ -53,8 +58,13 @@ class _Queries(NamedTuple):
     delta: tl.tensor
 
 
+class _QuerySums(NamedTuple):
+    dq: tl.tensor
+    weights: tl.tensor
+
+
 class _Keys(NamedTuple):
-    """The same of keys."""
+    """What a program holds of the keys that it owns."""
 
     sequence: Sequence
     keys: tl.tensor
@@ -91,20 +101,25 @@ def backward_queries(
     own = _Queries(q, dout, tl.load(saved.lse + index, rows.exists, 0.0), delta)
 
     band = keys_seen(scoring.window, sequence, tile.queries)
-    dq_sum = tl.zeros((owned, head_width), tl.float32)
+    sums = _QuerySums(tl.zeros((owned, head_width), tl.float32), tl.zeros((owned,), tl.float32))
     if mask is None:
-        dq_sum = _sum_over_keys(dq_sum, own, tile, saved, layout, scoring, band, None, streamed)
+        sums = _sum_over_keys(sums, own, tile, saved, layout, scoring, band, None, streamed)
     else:
         runs = runs_of(mask, work.sequence, work.head, work.first)
         for run in range(runs.begin, runs.end):
             part, bits = enter_run(mask, run, band, tile.queries)
-            dq_sum = _sum_over_keys(dq_sum, own, tile, saved, layout, scoring, part, bits, streamed)
+            sums = _sum_over_keys(sums, own, tile, saved, layout, scoring, part, bits, streamed)
+    dq_sum = sums.dq
+    if scoring.bias is not None:
+        norms = 1 / tl.where((own.lse < _COARSE_LSE) & (sums.weights > 0), sums.weights, 1.0)
+        tl.store(saved.norms + index, norms, rows.exists)
+        dq_sum *= norms[:, None]
     store(dq, rows, dq_sum * scoring.scale)
 
 
 @triton.jit
 def _sum_over_keys(
-    dq_sum: tl.tensor,
+    sums: _QuerySums,
     own: _Queries,
     tile: QueryTile,
     saved: Saved,
@@ -113,7 +128,8 @@ def _sum_over_keys(
     band: Band,
     bitmap: "Bitmap | None",
     streamed: tl.constexpr,
-) -> tl.tensor:
+) -> _QuerySums:
+    dq_sum, total = sums.dq, sums.weights
     for step in range(blocks_in(band.some, streamed)):
         first = band.some.begin + step * streamed
         keys = first + tl.arange(0, streamed)
@@ -121,10 +137,12 @@ def _sum_over_keys(
         k, v = load(saved.k, block, own.q.shape[1]), load(saved.v, block, own.dout.shape[1])
         pairs = Pairs(tile.sequence, tile.heads[:, None], tile.queries[:, None], keys[None, :])
         products = tl.dot(own.q, tl.trans(k))
-        _, damped = recompute(scoring, pairs, products, own.lse[:, None], band, bitmap, first)
+        weights, damped = recompute(scoring, pairs, products, own.lse[:, None], band, bitmap, first)
+        if scoring.bias is not None:
+            total += tl.sum(weights, 1)
         dweights = drop(scoring, pairs, tl.dot(own.dout, tl.trans(v)))
         dq_sum = tl.dot((damped * (dweights - own.delta[:, None])).to(k.dtype), k, dq_sum)
-    return dq_sum
+    return _QuerySums(dq_sum, total)
 
 
 @triton.jit
@@ -199,6 +217,9 @@ def _sum_over_queries(
         pairs = Pairs(sequence, head, (first + steps)[None, :], own.keys[:, None])
         products = tl.dot(own.k, tl.trans(q))
         weights, damped = recompute(scoring, pairs, products, lse, band, bitmap, first)
+        if scoring.bias is not None:
+            norms = tl.load(saved.norms + index + steps, block.exists, 0.0)[None, :]
+            weights, damped = weights * norms, damped * norms
         if dv is not None:
             dv_sum = tl.dot(drop(scoring, pairs, weights).to(q.dtype), dout, dv_sum)
         if dk is not None:

@@ -117,6 +117,7 @@ def _dscores(
         delta = tl.load(saved.delta + index, rows.exists, 0.0)[:, None]
         q, k = load(saved.q, rows, head_width), load(saved.k, columns, head_width)
         weights, _ = recompute(scoring, pairs, tl.dot(q, tl.trans(k)), lse, band, bitmap, left)
+        weights *= tl.load(saved.norms + index, rows.exists, 0.0)[:, None]
         dout, v = load(saved.dout, rows, value_width), load(saved.v, columns, value_width)
         dscores = weights * (drop(scoring, pairs, tl.dot(dout, tl.trans(v))) - delta)
     return dscores
