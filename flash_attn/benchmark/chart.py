@@ -7,9 +7,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from flash_attn.benchmark.results import COLUMNS, Results, Row
+from flash_attn.benchmark.results import COLUMNS, LESS_IS_BETTER, Results, Row
 
-_COLOURS = dict(zip(COLUMNS, ("#56b4e9", "#0067a5", "#e69f00", "#9a9a9a", "#5c5c5c"), strict=True))
+_PALETTE = "#56b4e9", "#0067a5", "#e69f00", "#9a9a9a", "#5c5c5c", "#cc79a7", "#009e73"
+_COLOURS = dict(zip(COLUMNS, _PALETTE, strict=True))
 _LOSS = "#c22f1d"
 _TITLE_ROWS, _INCHES_PER_ROW = 2, 0.3
 
@@ -53,7 +54,7 @@ def _panel(axes: Axes, rows: list[Row]) -> None:
         if speedup := row.speedup():
             colour = _LOSS if speedup < 1 else "black"
             axes.text(max(row.figures.values()), y, f" {speedup:.2f}x", va="center", color=colour)
-    better = "less" if rows[0].group == "host" else "more"
+    better = "less" if rows[0].group in LESS_IS_BETTER else "more"
     axes.set_title(f"{rows[0].group}: {rows[0].unit}, {better} is better", loc="left")
     axes.set_yticks(range(len(rows)), [row.case for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from flash_attn.benchmark.fused import measure_fused
 from flash_attn.benchmark.measure import measure
 from flash_attn.benchmark.results import OURS, Results, Row, summary, table_head, table_line
 from flash_attn.benchmark.training import measure_training
@@ -85,6 +86,7 @@ def _measure_all(groups: Sequence[str], device: torch.device, toy: bool) -> Iter
             yield measure(work.shrunk(_TOY_DIVISOR) if toy else work, device)
     if "training" in groups:
         yield measure_training(device, _TOY_DIVISOR if toy else 1)
+    yield from measure_fused(groups, device, _TOY_DIVISOR if toy else 1)
 
 
 def _show(machine: str, rows: Iterator[Row]) -> Results:

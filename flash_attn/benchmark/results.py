@@ -10,7 +10,9 @@ from flash_attn_dist.errors import Problem
 
 OURS, OURS_FP8 = "flash-attn", "flash-attn FP8"
 CUDNN, FLASH, SDPA = "PyTorch cuDNN", "PyTorch flash", "PyTorch sdpa"
-COLUMNS = (OURS_FP8, OURS, CUDNN, FLASH, SDPA)
+EAGER, COPY = "PyTorch eager", "plain copy"
+COLUMNS = (OURS_FP8, OURS, CUDNN, FLASH, SDPA, EAGER, COPY)
+LESS_IS_BETTER = ("host", "fused", "memory")
 _FORMAT = 1
 
 
@@ -26,7 +28,8 @@ class Row:
 
     def speedup(self) -> float | None:
         """Our speed over the fastest of PyTorch's; for FP8, over our own bf16."""
-        speeds = {n: 1 / x if self.group == "host" else x for n, x in self.figures.items()}
+        power = -1 if self.group in LESS_IS_BETTER else 1
+        speeds = {name: x**power for name, x in self.figures.items() if x and name != COPY}
         ours = speeds.pop(OURS_FP8 if self.group == "fp8" else OURS, None)
         rival = speeds.get(OURS) if self.group == "fp8" else max(speeds.values(), default=None)
         return ours / rival if ours and rival else None
@@ -78,9 +81,12 @@ def table_line(row: Row) -> str:
 
 
 def _columns(row: Row) -> Sequence[str]:
-    return {"fp8": (OURS_FP8, OURS, CUDNN, FLASH), "training": (OURS, SDPA)}.get(
-        row.group, (OURS, CUDNN, FLASH)
-    )
+    return {
+        "fp8": (OURS_FP8, OURS, CUDNN, FLASH),
+        "training": (OURS, SDPA),
+        "fused": (OURS, EAGER, COPY),
+        "memory": (OURS, EAGER),
+    }.get(row.group, (OURS, CUDNN, FLASH))
 
 
 def _number(figure: float | None) -> str:

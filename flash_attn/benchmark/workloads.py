@@ -16,6 +16,8 @@ UNITS = {
     "decode": "GB/s",
     "host": "µs per call",
     "training": "tokens/s",
+    "fused": "µs",
+    "memory": "MiB",
 }
 _TOKENS = 16384
 
@@ -89,7 +91,7 @@ def _documents(count: int, mean: int) -> tuple[int, ...]:
 
 
 def workloads() -> Iterator[Workload]:
-    """Every case but the training step, in the order of `UNITS`."""
+    """Every single attention call, in the order of `UNITS`."""
     for group in ("forward", "backward"):
         for dim, length, causal in product((64, 128, 256), (2048, _TOKENS), (False, True)):
             keys, heads = (length,) * (_TOKENS // length), 2048 // dim

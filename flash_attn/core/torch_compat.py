@@ -70,3 +70,12 @@ def below_autograd(operator: Callable[..., Any], *arguments: Any) -> tuple[Tenso
     with torch.inference_mode():
         results = operator(*arguments)
     return tuple(result.clone() for result in results)  # ordinary tensors again
+
+
+def function_result(result: Tensor) -> Tensor:
+    """What an autograd function's `forward` must return if the compiler traces it.
+
+    Under torch 2.11 a result that is also an intermediate value, as after an in-place operation or
+    a cast to its own dtype, gets a zero gradient. The compiler removes the copy again.
+    """
+    return result.clone() if torch.compiler.is_dynamo_compiling() else result

@@ -3,14 +3,15 @@
 import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
 
 from flash_attn.core.rotation import apply_rotary_emb_torch, rotate_half
 from flash_attn.core.stacking import stacked_qkv
-from flash_attn.ops.triton.rotary import apply_rotary, update
+from flash_attn.ops.triton.rotary import apply_rotary, rotate_stack
 from flash_attn_dist.errors import Problem
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "rotate_half",
 ]
 
+_P = ParamSpec("_P")
 _Compute = Callable[[torch.device | None], Tensor]
 
 
@@ -58,13 +60,13 @@ def apply_rotary_emb_qkv_(
     qkv is (batch, seqlen, 3, heads, dim), or (batch, seqlen, num_heads_q + 2 * kv_heads, dim).
     """
     k_tables = cos if cos_k is None else cos_k, sin if sin_k is None else sin_k
-
-    def turn(stack: Tensor) -> None:
-        (q, k, _), _ = stacked_qkv(stack, num_heads_q)
-        for x, tables in ((q, (cos, sin)), (k, k_tables)):
-            x.copy_(apply_rotary(x, *tables, seqlen_offsets, interleaved=interleaved))
-
-    return update(qkv, turn)
+    if qkv.dim() == 4 and num_heads_q is not None:
+        (_, k, _), _ = stacked_qkv(qkv, num_heads_q)
+        stops = num_heads_q, num_heads_q + k.shape[2]
+    else:
+        _check_stack("qkv", qkv, 3)
+        stops = 1, 2
+    return rotate_stack(qkv, stops, (cos, sin), k_tables, interleaved, seqlen_offsets)
 
 
 def apply_rotary_emb_kv_(
@@ -75,12 +77,28 @@ def apply_rotary_emb_kv_(
     seqlen_offsets: int | Tensor = 0,
 ) -> Tensor:
     """Turn the k of (batch, seqlen, 2, heads, dim) in place."""
+    _check_stack("kv", kv, 2)
+    return rotate_stack(kv, (1, 1), (cos, sin), (cos, sin), interleaved, seqlen_offsets)
 
-    def turn(stack: Tensor) -> None:
-        k = stack[:, :, 0]
-        k.copy_(apply_rotary(k, cos, sin, seqlen_offsets, interleaved=interleaved))
 
-    return update(kv, turn)
+def _check_stack(name: str, stack: Tensor, parts: int) -> None:
+    if stack.dim() != 5 or stack.shape[2] != parts:
+        raise Problem(
+            f"{name} must have shape (batch, seqlen, {parts}, heads, dim), not {tuple(stack.shape)}"
+        )
+
+
+def _also_in_the_order_of_2_7(init: Callable[_P, None]) -> Callable[_P, None]:
+    """FlashAttention 2.7 has pos_idx_in_fp32 before device, and nanotron passes it by position."""
+
+    @wraps(init)
+    def reordered(*arguments: Any, **options: Any) -> None:
+        if len(arguments) > 5 and isinstance(arguments[5], bool):
+            options["pos_idx_in_fp32"] = arguments[5]
+            arguments = (*arguments[:5], *arguments[6:])
+        init(*arguments, **options)
+
+    return reordered
 
 
 class RotaryEmbedding(torch.nn.Module):
@@ -89,6 +107,7 @@ class RotaryEmbedding(torch.nn.Module):
     inv_freq: Tensor
     scale: Tensor | None
 
+    @_also_in_the_order_of_2_7
     def __init__(
         self,
         dim: int,
@@ -101,8 +120,6 @@ class RotaryEmbedding(torch.nn.Module):
     ) -> None:
         """`pos_idx_in_fp32` is kept for subclasses to read. Positions here are always fp32."""
         super().__init__()
-        if isinstance(device, bool):  # where FlashAttention 2.7 has pos_idx_in_fp32
-            device, pos_idx_in_fp32 = None, device
         self.dim, self.base, self.pos_idx_in_fp32 = dim, float(base), pos_idx_in_fp32
         self.interleaved, self.scale_base = interleaved, scale_base
         self.register_buffer("inv_freq", self._compute_inv_freq(device), persistent=False)

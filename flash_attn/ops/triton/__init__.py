@@ -1,1 +1,1 @@
-"""Named for compatibility: what is here is plain PyTorch, and needs no Triton."""
+"""The fused operators at the import paths that libraries use. They also run without Triton."""

@@ -1,11 +1,11 @@
 """The rotary embedding of dense or packed sequences."""
 
-from collections.abc import Callable
+from operator import index
 
-import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 
-from flash_attn.core.rotation import rotate
+from flash_attn.ops.fused.dispatch import check_device
+from flash_attn.ops.fused.rotary import Rotation, rotate
 from flash_attn_dist.errors import Problem
 
 
@@ -33,72 +33,66 @@ def apply_rotary(
         inplace: also store the result in x.
         conjugate: turn the other way.
     """
-    _check(x, cos, sin, packed=cu_seqlens is not None)
-    longest = x.shape[1] if cu_seqlens is None else max_seqlen
-    if isinstance(longest, int) and not isinstance(seqlen_offsets, Tensor):
-        _check_reach(cos, seqlen_offsets + longest)
-    positions = _positions(x, seqlen_offsets, cu_seqlens)
-
-    def turned(rows: Tensor) -> Tensor:
-        return rotate(rows, cos, -sin if conjugate else sin, positions, interleaved)
-
-    return update(x, lambda rows: rows.copy_(turned(rows))) if inplace else turned(x)
-
-
-def update(x: Tensor, change: Callable[[Tensor], object]) -> Tensor:
-    """Let `change` modify x in place, even a leaf or an unbound view, which autograd would refuse.
-
-    The gradient flows through the tensor that is returned.
-    """
-    if not (x.requires_grad and torch.is_grad_enabled()):
-        change(x)
-        return x
-    changed = x.clone()
-    change(changed)
-    if torch.compiler.is_dynamo_compiling():
-        torch.ops.flash_attn.overwrite(x, changed)
-    else:
-        x.data.copy_(changed.detach())
-    return changed
-
-
-def _overwrite(x: Tensor, values: Tensor) -> None:
-    """Copy into x: as part of the graph if autograd allows that, and otherwise unseen by it."""
-    try:
-        x.copy_(values)
-    except RuntimeError:
-        x.data.copy_(values.detach())
-
-
-# Dynamo can neither catch that error nor foresee it. It leaves an operator to the next tracer.
-torch.library.define("flash_attn::overwrite", "(Tensor(a!) x, Tensor values) -> ()")
-torch.library.impl("flash_attn::overwrite", "CompositeImplicitAutograd", _overwrite)
-
-
-def _positions(x: Tensor, offsets: int | Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    each = offsets if isinstance(offsets, Tensor) and offsets.dim() else None
-    if cu_seqlens is None:
-        rows = torch.arange(x.shape[1], device=x.device)
-        return rows + (offsets if each is None else each[:, None])
-    rows = torch.arange(x.shape[0], device=x.device)
-    sequence = torch.bucketize(rows, cu_seqlens[1:-1].long(), right=True)
-    return rows - cu_seqlens[sequence] + (offsets if each is None else each[sequence])
-
-
-def _check(x: Tensor, cos: Tensor, sin: Tensor, packed: bool) -> None:
-    if x.dim() != (3 if packed else 4):
-        axes = "(total, heads, dim)" if packed else "(batch, seqlen, heads, dim)"
+    if x.dim() != (4 if cu_seqlens is None else 3):
+        axes = "(batch, seqlen, heads, dim)" if cu_seqlens is None else "(total, heads, dim)"
         raise Problem(f"x must have shape {axes}, not {tuple(x.shape)}")
+    if cu_seqlens is None:
+        batch, max_seqlen = x.shape[:2]
+    elif cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 2:
+        raise Problem(f"cu_seqlens must have shape (batch + 1), not {tuple(cu_seqlens.shape)}")
+    else:
+        check_device(x, cu_seqlens=cu_seqlens)
+        batch, cu_seqlens = cu_seqlens.shape[0] - 1, cu_seqlens.contiguous()
+    offsets = _offsets(x, seqlen_offsets, batch)
+    cos, sin = _tables(x, cos, sin, offsets, max_seqlen)
+    rotation = Rotation(
+        cos, sin, None, None, offsets, cu_seqlens, None, None, interleaved, conjugate
+    )
+    return rotate(x, rotation, inplace)
+
+
+def rotate_stack(
+    stack: Tensor,
+    stops: tuple[int, int],
+    q_tables: tuple[Tensor, Tensor],
+    k_tables: tuple[Tensor, Tensor],
+    interleaved: bool,
+    seqlen_offsets: int | Tensor,
+) -> Tensor:
+    """Rotate in place the q and k that lie on axis 2 of `stack`, up to the two `stops`."""
+    batch, length = stack.shape[:2]
+    offsets = _offsets(stack, seqlen_offsets, batch)
+    cos, sin = _tables(stack, *q_tables, offsets, length)
+    cos_k = sin_k = None
+    if k_tables[0] is not q_tables[0] or k_tables[1] is not q_tables[1]:
+        cos_k, sin_k = _tables(stack, *k_tables, offsets, length)
+    rotation = Rotation(cos, sin, cos_k, sin_k, offsets, None, *stops, interleaved, False)
+    return rotate(stack, rotation, inplace=True)
+
+
+def _offsets(x: Tensor, offsets: int | Tensor, batch: int) -> int | Tensor:
+    if not isinstance(offsets, Tensor):
+        return offsets if isinstance(offsets, (int, SymInt)) else index(offsets)
+    if offsets.is_floating_point() or offsets.shape not in ((batch,), (), (1,)):
+        raise Problem(
+            f"seqlen_offsets must be integers of shape ({batch},), "
+            f"not {offsets.dtype} of shape {tuple(offsets.shape)}"
+        )
+    return offsets.to(x.device).expand(batch).contiguous()
+
+
+def _tables(
+    x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor, longest: int | None
+) -> tuple[Tensor, Tensor]:
     if cos.dim() != 2 or sin.shape != cos.shape or 2 * cos.shape[1] > x.shape[-1]:
         raise Problem(
             f"cos and sin must both have shape (positions, at most {x.shape[-1] // 2}), "
             f"not {tuple(cos.shape)} and {tuple(sin.shape)}"
         )
-
-
-def _check_reach(cos: Tensor, positions: int) -> None:
-    if positions > cos.shape[0]:
+    check_device(x, cos=cos, sin=sin)
+    if isinstance(longest, int) and isinstance(offsets, int) and offsets + longest > cos.shape[0]:
         raise Problem(
-            f"cos and sin cover {cos.shape[0]} positions, but {positions} are needed",
+            f"cos and sin cover {cos.shape[0]} positions, but {offsets + longest} are needed",
             fix="make longer tables",
         )
+    return cos.contiguous(), sin.contiguous()

@@ -85,6 +85,8 @@ def test_pos_idx_in_fp32_by_keyword_and_by_position():
     assert RotaryEmbedding(8).pos_idx_in_fp32
     assert not RotaryEmbedding(8, pos_idx_in_fp32=False).pos_idx_in_fp32
     assert not RotaryEmbedding(8, 1e4, False, None, False).pos_idx_in_fp32
+    for after_scale_base in ((True, "meta"), ("meta",)):
+        assert RotaryEmbedding(8, 1e4, False, None, *after_scale_base).inv_freq.is_meta
 
 
 def unbound(qkv):

@@ -1,0 +1,1 @@
+"""The passes of each fused operator: a Triton kernel where one can run, else plain PyTorch."""
