@@ -25,7 +25,7 @@ def contract():
 
 
 @pytest.mark.parametrize(("module", "signature"), list(contract()))
-def test_signature(module, signature):
+def test_signature(cute, module, signature):
     name = signature.partition("(")[0]
     function = operator.attrgetter(name)(importlib.import_module(module))
     parameters = [
