@@ -46,12 +46,16 @@ def new_request(
     qv: Tensor | None = None,
 ) -> Request:
     """A request with no sequences or pages described yet."""
-    if qv is not None:
-        raise Problem("qv is not supported")
     q, k, v = qkv
     request = Request(q, k, v, softmax_scale, *_window(causal, window_size), softcap or 0.0)
     request.sinks, request.splits, request.blind_lse = learnable_sink, max(num_splits, 0), -math.inf
+    request.qv = qv
     return request
+
+
+def laid_out(lse: Tensor, qv: Tensor | None) -> Tensor:
+    """Latent attention has the heads last in its LSE."""
+    return lse if qv is None else lse.mT.contiguous()
 
 
 def _window(causal: bool, window_size: Sequence[int | None] | None) -> tuple[int, int]:

@@ -6,22 +6,23 @@ import torch
 from torch import Tensor
 
 from flash_attn.core.arguments import set_sequences
-from flash_attn.core.checks import MAX_HEAD_DIM
 from flash_attn.dispatch.attend import infer
 from flash_attn.dispatch.autograd import sinks_gradient
 from flash_attn.dispatch.passes import backward_into, deliver, gradient_buffers
 from flash_attn.ops import combine
 
-from .options import new_request, refuse
+from .options import laid_out, new_request, refuse
+
+_MAX_HEAD_DIM = 256  # what every family of kernels serves in both passes
 
 
 def _validate_head_dims(
     head_dim: int, head_dim_v: int, compute_capability: int, alignment: int
 ) -> None:
-    """Raises AssertionError, which is what callers catch. Every GPU serves the same sizes."""
-    if not all(0 < size <= MAX_HEAD_DIM for size in (head_dim, head_dim_v)):
+    """Raises AssertionError, which callers catch to choose another library."""
+    if not all(0 < size <= _MAX_HEAD_DIM for size in (head_dim, head_dim_v)):
         raise AssertionError(
-            f"head sizes must be from 1 to {MAX_HEAD_DIM}, not {head_dim} and {head_dim_v}"
+            f"head sizes must be from 1 to {_MAX_HEAD_DIM}, not {head_dim} and {head_dim_v}"
         )
 
 
@@ -72,7 +73,7 @@ def _flash_attn_fwd(
     request.seqused_q, request.seqused_k, request.page_table = seqused_q, seqused_k, page_table
     request.q_descale, request.k_descale, request.v_descale = q_descale, k_descale, v_descale
     results = infer(request)
-    return deliver(results[0], out), deliver(results[1], lse), None, None
+    return deliver(results[0], out), deliver(laid_out(results[1], qv), lse), None, None
 
 
 def _flash_attn_bwd(

@@ -1,4 +1,4 @@
-"""The differentiable functions. Each returns (out, lse); without `return_lse`, lse may be None."""
+"""The differentiable functions. Each returns (out, lse); in inference lse needs `return_lse`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +8,9 @@ from torch import Tensor
 from flash_attn.core.arguments import set_sequences
 from flash_attn.core.request import Request
 from flash_attn.dispatch.attend import attend
+from flash_attn.dispatch.autograd import needs_gradient
 
-from .options import new_request, refuse
+from .options import laid_out, new_request, refuse
 
 
 def flash_attn_func(
@@ -102,4 +103,5 @@ def flash_attn_varlen_func(
 
 def _result(request: Request, deterministic: bool, wants_lse: bool) -> tuple[Tensor, Any]:
     request.deterministic = deterministic
-    return attend(request, wants_lse)
+    out, lse = attend(request, wants_lse or needs_gradient(request))
+    return out, None if lse is None else laid_out(lse, request.qv)

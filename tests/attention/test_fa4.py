@@ -102,6 +102,14 @@ def test_single_passes_fill_buffers_and_serve_sinks(cute, on_device):
         assert_gradient_close(ours.to(out.dtype), gradient, name)
 
 
+def test_latent_attention_has_the_heads_last_in_its_lse(cute):
+    q, qv, k, v = (torch.randn(2, 9, heads, dim) for heads in (4, 1) for dim in (64, 256))
+    wanted = define(torch.cat((q, qv), -1), torch.cat((k, v), -1), v)
+    for call in (cute.flash_attn_func, cute._flash_attn_fwd):
+        out, lse = call(q, k, v, qv=qv, return_lse=True)[:2]
+        assert_same_forward((out, lse.mT), wanted)
+
+
 @pytest.mark.parametrize(
     "name", ["score_mod", "score_mod_bwd", "mask_mod", "block_sparse_tensors", "gather_kv_indices"]
 )
@@ -122,4 +130,4 @@ def test_a_window_beside_the_query_is_refused(cute, window):
 def test_head_sizes(cute):
     cute._validate_head_dims(192, 128, 9, 8)
     with pytest.raises(AssertionError, match="from 1 to"):
-        cute._validate_head_dims(1024, 64, 9, 8)
+        cute._validate_head_dims(512, 512, 9, 8)
