@@ -1,27 +1,15 @@
 """Ring attention in real processes, with gloo on the CPU."""
 
 import importlib.util
-import os
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.attention.clients.loading import needs
+from tests.ranks import ROOT, torchrun
+
 HERE = Path(__file__).parent
-ROOT = HERE.parents[2]
-
-
-def torchrun(script, ranks):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
-    result = subprocess.run(
-        [*launcher, *options, script], env=environment, capture_output=True, text=True, timeout=300
-    )
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def test_example_matches_one_process():
@@ -34,3 +22,13 @@ def test_example_matches_one_process():
 @pytest.mark.skipif(not importlib.util.find_spec("ring_flash_attn"), reason="needs ring-flash-attn")
 def test_ring_flash_attn():
     assert torchrun(HERE / "ring_flash_attn_rank.py", 2).count("agrees") == 2 * 5
+
+
+@needs("openrlhf")
+def test_openrlhf():
+    assert torchrun(HERE / "openrlhf_rank.py", 2).count("agrees") == 2
+
+
+@needs("yunchang")
+def test_yunchang():
+    assert torchrun(HERE / "yunchang_rank.py", 4).count("agrees") == 4 * 3

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from flash_attn.layers.rotary import RotaryEmbedding
+
 SIZE = {
     "vocab_size": 200,
     "hidden_size": 128,
@@ -82,3 +84,17 @@ def test_generation(models, on_device):
         wanted = eager(made.sequences[b : b + 1, 150 - length : -1]).logits[0, -1]
         assert_near(made.logits[-1][b], wanted)
     assert len(on_device.kernels) == 2 * 4
+
+
+def test_from_pretrained_leaves_our_rotary_module_initialised(transformers, tmp_path):
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PreTrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.linear, self.rotary = torch.nn.Linear(2, 2), RotaryEmbedding(64, scale_base=512)
+            self.post_init()
+
+    saved, qkv = Model(transformers.PreTrainedConfig()), torch.randn(1, 9, 3, 1, 64)
+    saved.save_pretrained(tmp_path)
+    assert torch.equal(Model.from_pretrained(tmp_path).rotary(qkv.clone()), saved.rotary(qkv))
