@@ -119,6 +119,22 @@ def test_selective_checkpointing_keeps_the_input_of_an_in_place_rotation(on):
     assert_same(step(kept, x), step(call, x))
 
 
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x: apply_rotary_emb(x.view(1, 6, 3, 16), table(x), table(x), inplace=True),
+        lambda x: rms_norm_fn(x + 1, None, None, out=x),
+    ],
+    ids=["rotary", "norm"],
+)
+def test_autograd_notices_a_write_to_a_saved_tensor(on, write):
+    x, weight = on.randn(6, 48), on.randn(48).requires_grad_()
+    loss = (x * weight).sum()
+    write(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_other_derivatives_are_right_or_refused(on, name):
     x, direction = on.randn(2, 6, 48, dtype=torch.float32)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm
 
-from flash_attn.ops.fused.dispatch import needs_gradient, runs_kernels
+from flash_attn.ops.fused.dispatch import mark_written, needs_gradient, runs_kernels
 from flash_attn_dist.errors import Problem
 
 _WIDEST_ROW = 32768  # a kernel holds a whole row in registers
@@ -58,7 +58,7 @@ def normalize(inputs: Inputs, options: Options, out: Maybe, stream_out: Maybe) -
     fits = inputs.x.shape[-1] <= _WIDEST_ROW and not needs_gradient(inputs.rowscale)
     if not (runs_kernels(*inputs, out, stream_out) and fits):
         results = _in_pytorch(inputs, options)
-    elif needs_gradient(*inputs):
+    elif needs_gradient(*inputs, out, stream_out):
         results = Results(*_Norm.apply(options, *inputs))
     else:
         results = _launch(_with_dense_rows(inputs), options, False, out, stream_out)[0]
@@ -124,6 +124,7 @@ def _launch(
 
     def new(wanted: object, dtype: torch.dtype, given: Maybe = None) -> Any:
         if given is not None and given.is_contiguous():
+            mark_written(given)
             return given
         return x.new_empty(shape, dtype=dtype) if wanted else None
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from flash_attn.core import rotation as arithmetic
 from flash_attn.core.torch_compat import in_dispatch_mode
-from flash_attn.ops.fused.dispatch import needs_gradient, runs_kernels
+from flash_attn.ops.fused.dispatch import mark_written, needs_gradient, runs_kernels
 
 
 class Rotation(NamedTuple):
@@ -62,8 +62,8 @@ def _suits_the_kernel(x: Tensor, rotation: Rotation, inplace: bool) -> bool:
 def _launch(x: Tensor, rotation: Rotation, inplace: bool) -> Tensor:
     from flash_attn.ops.fused.kernels import rotary
 
-    if inplace and not x.is_inference():
-        torch.autograd.graph.increment_version(x)
+    if inplace:
+        mark_written(x)
     return rotary.rotate(x, rotation, inplace)
 
 
