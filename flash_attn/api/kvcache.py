@@ -99,29 +99,13 @@ def flash_attn_with_kvcache(
         v_descale: the same for values.
     """
     left, right = window(causal, window_size)
-    request = Request(
-        q,
-        k_cache,
-        v_cache,
-        softmax_scale,
-        left,
-        right,
-        softcap,
-        alibi_slopes,
-        s_aux,
-        splits=num_splits,
-        seqused_k=cache_lengths(cache_seqlens, q),
-        leftpad_k=cache_leftpad,
-        batch_index=cache_batch_idx,
-        page_table=block_table,
-        k_new=k,
-        v_new=v,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_interleaved=rotary_interleaved,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        bias=attn_bias,
-    )
+    # Keyword arguments would take longer to pass than these fields take to set.
+    request = Request(q, k_cache, v_cache, softmax_scale, left, right, softcap, alibi_slopes, s_aux)
+    request.seqused_k, request.leftpad_k = cache_lengths(cache_seqlens, q), cache_leftpad
+    request.batch_index, request.page_table = cache_batch_idx, block_table
+    request.k_new, request.v_new = k, v
+    request.rotary_cos, request.rotary_sin = rotary_cos, rotary_sin
+    request.rotary_interleaved, request.splits = rotary_interleaved, num_splits
+    request.k_descale, request.v_descale, request.bias = k_descale, v_descale, attn_bias
     out, lse = infer(request, return_softmax_lse)
     return (out, lse) if return_softmax_lse else out

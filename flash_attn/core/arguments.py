@@ -33,8 +33,9 @@ def set_sequences(
     max_seqlen_k: int | Tensor | None,
 ) -> None:
     """Say where the request's packed sequences lie."""
-    request.cu_seqlens_q, request.max_seqlen_q = cu_seqlens_q, _length_hint(max_seqlen_q)
-    request.cu_seqlens_k, request.max_seqlen_k = cu_seqlens_k, _length_hint(max_seqlen_k)
+    request.cu_seqlens_q, request.cu_seqlens_k = cu_seqlens_q, cu_seqlens_k
+    request.max_seqlen_q = max_seqlen_q if type(max_seqlen_q) is int else _length_hint(max_seqlen_q)
+    request.max_seqlen_k = max_seqlen_k if type(max_seqlen_k) is int else _length_hint(max_seqlen_k)
 
 
 def set_masks(request: Request, attn_bias: Tensor | None, block_mask: PreparedMask | None) -> None:
@@ -64,6 +65,8 @@ def cache_lengths(
     cache_seqlens: int | Tensor | None, q: Tensor, cu_seqlens_q: Tensor | None = None
 ) -> Tensor | None:
     """One length for each sequence, also where the caller gave one for all."""
+    if type(cache_seqlens) is Tensor and cache_seqlens.ndim:  # the usual case, tested quickly
+        return cache_seqlens
     if not isinstance(cache_seqlens, (int, torch.SymInt, Tensor, Integral)):
         return cache_seqlens
     batch = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1

@@ -55,6 +55,14 @@ replaceable_library: Callable[[str, str], torch.library.Library] = _private(
 )
 
 _BelowAutograd = _private("torch._C", "_AutoDispatchBelowAutograd", None)
+_FunctionBase = _private("torch._C", "_FunctionBase", None)
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its slow wrapper, for use outside functorch's transforms."""
+    method = None if _FunctionBase is None else vars(_FunctionBase).get("apply")
+    apply: Callable[..., Any] = function.apply if method is None else method.__get__(None, function)
+    return apply
 
 
 def in_forward_ad() -> bool:

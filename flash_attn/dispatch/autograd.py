@@ -18,7 +18,7 @@ from flash_attn.core.request import (
     Request,
 )
 from flash_attn.core.stacking import Stacking
-from flash_attn.core.torch_compat import below_autograd, in_forward_ad
+from flash_attn.core.torch_compat import bare_apply, below_autograd, in_forward_ad
 from flash_attn.dispatch import execute, operators
 from flash_attn.dispatch.repeats import Form
 from flash_attn.dispatch.tracing import in_any_mode, is_traced
@@ -53,7 +53,8 @@ def record(
     run: _Forward = execute.run_forward,
 ) -> tuple[Tensor, Any]:
     """(out, lse) with a gradient function. `run` makes the forward pass."""
-    if _is_learnt(request.alibi_slopes) or _is_learnt(request.scale):
+    slopes, scale = request.alibi_slopes, request.scale
+    if not (slopes is scale is None) and (_is_learnt(slopes) or _is_learnt(scale)):
         warnings.warn(
             "flash-attn gives alibi_slopes and softmax_scale no gradient, but one requires it. "
             "To learn a scale, multiply q by it; to silence this, detach the tensor.",
@@ -64,7 +65,8 @@ def record(
     )
     if not (request.sinks is request.bias is request.qv is None):
         sources += request.sinks, request.bias, request.qv
-    results = _Attention.apply((run, request, wants_lse, stacking), *sources)
+    apply = _eager_apply if run is execute.run_forward else _Attention.apply
+    results = apply((run, request, wants_lse, stacking), *sources)
     return results if wants_lse else (results, None)
 
 
@@ -113,6 +115,9 @@ class _Attention(torch.autograd.Function):
             gradients = _gradients(ctx, saved, dout, dlse)
         # `out` leads back to every input.
         return None, *_FirstDerivatives.apply(gradients, saved[0], dout, dlse)
+
+
+_eager_apply = bare_apply(_Attention)
 
 
 def _gradients(

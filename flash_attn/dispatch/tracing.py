@@ -12,13 +12,11 @@ _is_compiling = torch.compiler.is_dynamo_compiling
 
 def is_traced(request: Request) -> bool:
     """True under the compiler, a mode, a transform or forward AD, and for subclasses and meta."""
-    if _is_compiling():
-        return True
-    if not (type(request.q) is type(request.k) is type(request.v) is Tensor):
-        for field in "qkv":
-            tensor_field(request, field)
-        return True
-    return request.q.is_meta or in_any_mode()
+    if type(request.q) is type(request.k) is type(request.v) is Tensor:
+        return in_any_mode() or request.q.is_meta
+    for field in "qkv":
+        tensor_field(request, field)
+    return True
 
 
 def in_any_mode() -> bool:

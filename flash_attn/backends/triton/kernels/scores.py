@@ -14,7 +14,7 @@ from flash_attn.backends.triton.kernels.sequences import Sequence
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 INFINITY = tl.constexpr(math.inf)
-_HUGE = tl.constexpr(2.0**18)
+_HUGE = tl.constexpr(2.0**14)
 _ROUNDINGS = tl.constexpr(2.0**-22)
 
 
@@ -122,8 +122,11 @@ def recompute(
     lse = tl.where(lse == -INFINITY, INFINITY, lse)  # either marks a row with no key
     lowered = lse * tl.where(lse > 0, 1 - _ROUNDINGS, 1 + _ROUNDINGS)
     base = tl.where(tl.abs(lse) > _HUGE, lowered, lse)
-    exponents = (scores * unit(scoring) - base) * LOG2_E
-    weights = hide(tl.exp2(tl.where(exponents > 0, 0.0, exponents)), band, first, 0.0)
+    if scoring.bias is None:
+        exponents = scores * (unit(scoring) * LOG2_E) - base * LOG2_E  # one fused instruction
+    else:  # which may be too large to multiply
+        exponents = (scores - base) * LOG2_E
+    weights = hide(tl.exp2(tl.minimum(exponents, 0.0, tl.PropagateNan.ALL)), band, first, 0.0)
     weights = hide_bits(weights, bitmap, first, 0.0)
     damped = weights
     if scoring.modifiers is not None:
