@@ -1,16 +1,12 @@
-"""The one gradient rule, for eager calls and for the operators.
-
-Only first derivatives in reverse mode exist. Any other raises an error, and is never left out.
-"""
+"""The one gradient rule, for eager calls and for the operators."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from flash_attn.backends import selection
 from flash_attn.core.request import (
@@ -18,18 +14,14 @@ from flash_attn.core.request import (
     Request,
 )
 from flash_attn.core.stacking import Stacking
-from flash_attn.core.torch_compat import bare_apply, below_autograd, in_forward_ad
+from flash_attn.core.torch_compat import bare_apply, below_autograd
 from flash_attn.dispatch import execute, operators
+from flash_attn.dispatch.higher_derivatives import FirstDerivatives, refuse_tangents
 from flash_attn.dispatch.repeats import Form
 from flash_attn.dispatch.tracing import in_any_mode, is_traced
-from flash_attn_dist.errors import Problem
 
 _Forward = Callable[[Request], tuple[Tensor, Tensor, Form | None]]
 
-_OTHER_DERIVATIVES = (
-    "for this call, use torch.nn.functional.scaled_dot_product_attention "
-    "inside `with sdpa_kernel(SDPBackend.MATH)`"
-)
 _Gradients = tuple[Tensor | None, ...]
 
 
@@ -114,7 +106,7 @@ class _Attention(torch.autograd.Function):
         with torch.no_grad():  # the caller asked for `create_graph`
             gradients = _gradients(ctx, saved, dout, dlse)
         # `out` leads back to every input.
-        return None, *_FirstDerivatives.apply(gradients, saved[0], dout, dlse)
+        return None, *FirstDerivatives.apply(gradients, saved[0], dout, dlse)
 
 
 _eager_apply = bare_apply(_Attention)
@@ -172,39 +164,6 @@ def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
     return -terms.movedim(-2, 0).flatten(1).sum(1).to(sinks.dtype)
 
 
-class _FirstDerivatives(torch.autograd.Function):
-    """Ties gradients to what they depend on, so that differentiating them raises an error.
-
-    `once_differentiable` makes no such tie, and `torch.autograd.grad` then skips its error.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, gradients: tuple[Tensor | None, ...], *_inputs: Any
-    ) -> tuple[Tensor | None, ...]:
-        return gradients
-
-    @staticmethod
-    def backward(ctx: Any, *_gradients: Tensor) -> NoReturn:
-        raise Problem(
-            "flash attention has no second derivative, so autograd cannot differentiate twice",
-            "Gradient penalties and Hessian-vector products need one.",
-            fix=_OTHER_DERIVATIVES,
-        )
-
-
-def _refuse_tangents(arguments: Iterable[Any]) -> None:
-    if in_forward_ad() and any(
-        isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
-        for argument in arguments
-    ):
-        raise Problem(
-            "flash attention has no forward-mode derivative",
-            "torch.func.jvp, jacfwd and dual tensors need one.",
-            fix=_OTHER_DERIVATIVES,
-        )
-
-
 # The operators' autograd kernels. The one that `torch.library.register_autograd` would make drops
 # tangents without a word.
 
@@ -215,7 +174,7 @@ def _run_operator(request: Request) -> tuple[Tensor, Tensor, None]:
 
 
 def _forward_kernel(*fields: Any) -> tuple[Tensor, ...]:
-    _refuse_tangents(fields)
+    refuse_tangents(fields)
     request = Request(*fields)
     if needs_gradient(request):
         return record(request, True, None, _run_operator)
@@ -223,15 +182,15 @@ def _forward_kernel(*fields: Any) -> tuple[Tensor, ...]:
 
 
 def _append_kernel(*fields: Any) -> tuple[Tensor, ...]:
-    _refuse_tangents(fields)
+    refuse_tangents(fields)
     return below_autograd(operators.append_and_forward, *fields)
 
 
 def _backward_kernel(operator: operators.Operator, *arguments: Any) -> tuple[Tensor, ...]:
-    _refuse_tangents(arguments)
+    refuse_tangents(arguments)
     results = below_autograd(operator, *arguments)
     if torch.is_grad_enabled() and any(map(_is_learnt, arguments)):
-        results = _FirstDerivatives.apply(results, *arguments)
+        results = FirstDerivatives.apply(results, *arguments)
     return results
 
 

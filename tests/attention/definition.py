@@ -88,15 +88,15 @@ def packed_attention(q, k, v, q_rows, k_rows, blind=math.inf, **options):
     return out, lse
 
 
-def turn(x, cos, sin, positions, interleaved):
+def apply_rope(x, cos, sin, positions, interleaved):
     """The rotary embedding of (..., rows, heads, dim), as a complex product."""
     size = 2 * cos.shape[-1]
     pairs = x[..., :size].double().unflatten(-1, (-1, 2) if interleaved else (2, -1))
     axis = -1 if interleaved else -2
     angles = torch.complex(cos.double(), sin.double())[positions].unsqueeze(-2)
-    turned = torch.complex(*pairs.unbind(axis)) * angles
-    turned = torch.stack((turned.real, turned.imag), axis).flatten(-2)
-    return torch.cat((turned, x[..., size:].double()), -1)
+    rotated = torch.complex(*pairs.unbind(axis)) * angles
+    rotated = torch.stack((rotated.real, rotated.imag), axis).flatten(-2)
+    return torch.cat((rotated, x[..., size:].double()), -1)
 
 
 def assert_close(got, wanted, name="out", roundings=1):

@@ -9,6 +9,7 @@ import torch
 
 from tests.attention.caches import Cache
 from tests.attention.definition import (
+    apply_rope,
     assert_close,
     assert_gradient_close,
     assert_same_forward,
@@ -17,7 +18,6 @@ from tests.attention.definition import (
     offsets,
     packed_attention,
     rows_of,
-    turn,
 )
 from tests.attention.marks import sampled
 
@@ -98,9 +98,11 @@ def test_ragged_queries_and_new_rows(on, page, splits, chunk):
     )
     at = on.ints([p + i for p, n in zip(positions, lengths, strict=True) for i in range(n)])
     places = [cache.places(b, n, n + lengths[b]) for b, n in enumerate(cache.used)]
-    assert_close(torch.cat([cache.k[place] for place in places]), turn(k, *tables, at, True), "k")
+    assert_close(
+        torch.cat([cache.k[place] for place in places]), apply_rope(k, *tables, at, True), "k"
+    )
     assert torch.equal(torch.cat([cache.v[place] for place in places]), v)
-    queries = turn(q, *tables, at, True).to(q.dtype).split(lengths)
+    queries = apply_rope(q, *tables, at, True).to(q.dtype).split(lengths)
     outs, lses = zip(*cache.attend(queries, lengths, **options), strict=True)
     assert_close(got[0], torch.cat(outs))
     torch.testing.assert_close(got[1].double(), torch.cat(lses, 1), atol=2e-2, rtol=0)

@@ -6,7 +6,7 @@ import torch
 
 from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.attention.caches import Cache
-from tests.attention.definition import assert_close, attention, offsets, turn
+from tests.attention.definition import apply_rope, assert_close, attention, offsets
 
 pytestmark = pytest.mark.native_may_refuse
 
@@ -51,7 +51,7 @@ def test_keys_are_rotated_before_they_are_stored(on):
     q, k, tables = on.randn(1, 1, 4, 64), on.randn(1, 1, 2, 64) / 2, (angles.cos(), angles.sin())
     flash_attn_with_kvcache(q, *cache.stores, k, k, *tables, **cache.arguments, **cache.descales)
     stored = (cache.stores[0][0, 70:71].double() * cache.factors[0][0]).double()
-    wanted = turn(k[0], *tables, on.ints([70]), True)
+    wanted = apply_rope(k[0], *tables, on.ints([70]), True)
     torch.testing.assert_close(stored, wanted, rtol=0.07, atol=1e-3)
 
 

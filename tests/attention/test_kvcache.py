@@ -8,11 +8,11 @@ import torch
 from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.attention.caches import Cache
 from tests.attention.definition import (
+    apply_rope,
     assert_close,
     assert_same_forward,
     attention,
     offsets,
-    turn,
 )
 from tests.attention.marks import sampled
 
@@ -83,9 +83,9 @@ def test_rotary(on, interleaved, columns, dtype, causal):
     out = flash_attn_with_kvcache(q, cache.k, cache.v, k, v, *tables, **cache.arguments, **options)
     first, steps = on.ints(cache.used)[:, None], torch.arange(5, device=on.device)
     written = torch.stack([cache.k[b, n : n + 5] for b, n in enumerate(cache.used)])
-    assert_close(written, turn(k, *tables, first + steps, interleaved), "k")
-    turned = turn(q, *tables, first + steps * causal, interleaved).to(q.dtype)
-    assert_close(out, cache.attend_batch(turned, 5, causal=causal)[0], roundings=2)
+    assert_close(written, apply_rope(k, *tables, first + steps, interleaved), "k")
+    rotated = apply_rope(q, *tables, first + steps * causal, interleaved).to(q.dtype)
+    assert_close(out, cache.attend_batch(rotated, 5, causal=causal)[0], roundings=2)
     assert torch.equal(q, original)
 
 

@@ -9,7 +9,7 @@ from torch.nn.functional import linear, pad
 from flash_attn.modules import mha
 from flash_attn.modules.mha import MHA, get_alibi_slopes
 from flash_attn.utils.generation import InferenceParams
-from tests.attention.definition import assert_close, attention, offsets, turn
+from tests.attention.definition import apply_rope, assert_close, attention, offsets
 
 WIDTH, HEADS, DIM = 256, 4, 64
 both_paths = pytest.mark.parametrize("flash", [True, False], ids=["flash", "plain"])
@@ -55,7 +55,9 @@ def define(module, x, x_kv=None, rotary=None, **options):
         size, base, interleaved = rotary
         positions = torch.arange(x.shape[1], device=x.device)
         angles = positions[:, None] * base ** -(torch.arange(0, size, 2).to(q) / size)
-        q, k = (turn(rows, angles.cos(), angles.sin(), positions, interleaved) for rows in (q, k))
+        q, k = (
+            apply_rope(rows, angles.cos(), angles.sin(), positions, interleaved) for rows in (q, k)
+        )
     return layer("out_proj", attention(q, k, v, **options)[0].flatten(-2))
 
 

@@ -12,7 +12,7 @@ from flash_attn.layers.rotary import (
     apply_rotary_emb_torch,
 )
 from flash_attn.ops.triton.rotary import apply_rotary
-from tests.attention.definition import turn
+from tests.attention.definition import apply_rope
 from tests.ops.definition import assert_rounded, assert_same_training
 
 ANGLES = torch.randn(20, 6, generator=torch.Generator().manual_seed(0))
@@ -44,7 +44,7 @@ def test_dense(on, interleaved, heads, dim, half, inplace, each):
     positions = STEPS.to(on.device) + (offsets[:, None] if each else offsets)
     assert_same(
         lambda x: apply_rotary_emb(x, cos, sin, interleaved, inplace, offsets),
-        lambda x: turn(x, cos, sin, positions, interleaved),
+        lambda x: apply_rope(x, cos, sin, positions, interleaved),
         on.randn(2, 5, heads, dim),
         inplace,
     )
@@ -58,7 +58,7 @@ def test_dense(on, interleaved, heads, dim, half, inplace, each):
 )
 def test_any_strides(on, view, inplace):
     x, (cos, sin) = on.randn(2, 5, 5, 32), (table[:, ::2] for table in tables(on, half=12))
-    wanted = turn(view(x), cos, sin, STEPS.to(on.device), False)
+    wanted = apply_rope(view(x), cos, sin, STEPS.to(on.device), False)
     whole = x.clone()
     got = apply_rotary(view(x), cos, sin, inplace=inplace)
     assert_rounded(got, wanted)
@@ -78,7 +78,7 @@ def test_packed(on, seed):
     (cos, sin), interleaved, inplace = tables(on), seed % 2 == 1, seed >= 3
     assert_same(
         lambda x: apply_rotary(x, cos, sin, offsets, cu, 3, interleaved, inplace, conjugate=True),
-        lambda x: turn(x, cos, -sin, positions.to(on.device), interleaved),
+        lambda x: apply_rope(x, cos, -sin, positions.to(on.device), interleaved),
         on.randn(sum(lengths), 8, 64),
         inplace,
     )
@@ -88,7 +88,7 @@ def test_offsets_in_a_tensor_are_clamped_to_the_tables(on):
     x, (cos, sin) = on.randn(3, 5, 2, 16), tables(on)
     offsets = torch.tensor([-3, 17, 2**40], device=on.device)
     positions = (STEPS.to(on.device) + offsets[:, None]).clamp(0, 19)
-    assert_rounded(apply_rotary(x, cos, sin, offsets), turn(x, cos, sin, positions, False))
+    assert_rounded(apply_rotary(x, cos, sin, offsets), apply_rope(x, cos, sin, positions, False))
     assert torch.equal(apply_rotary(x, cos, sin, torch.tensor(2)), apply_rotary(x, cos, sin, 2))
 
 
@@ -114,8 +114,8 @@ def test_stacked_forms(on, form, own_tables, interleaved):
         q, k, v = x.flatten(2, -2).split(sizes, 2)
         positions = STEPS.to(on.device) + 2
         q, k = (
-            turn(q, *q_tables, positions, interleaved),
-            turn(k, *k_tables, positions, interleaved),
+            apply_rope(q, *q_tables, positions, interleaved),
+            apply_rope(k, *k_tables, positions, interleaved),
         )
         return torch.cat((q, k, v), 2).view_as(x)
 
@@ -130,7 +130,9 @@ def test_unbound_views_turn_in_place(on):
         return *(apply_rotary_emb(t, cos, sin, inplace=True) for t in (q, k)), v
 
     def define(x):
-        return *(turn(t, cos, sin, STEPS.to(x.device), False) for t in x.unbind(2)[:2]), x[:, :, 2]
+        return *(apply_rope(t, cos, sin, STEPS.to(x.device), False) for t in x.unbind(2)[:2]), x[
+            :, :, 2
+        ]
 
     assert_same_training(call, define, {"x": on.randn(2, 5, 3, 2, 16)})
 
@@ -141,7 +143,7 @@ def test_learnt_tables_get_their_gradient(on):
     assert_same_training(
         lambda x, cos, sin: (apply_rotary(x, cos, sin), apply_rotary(x, cos.data, sin.data)),
         lambda x, cos, sin: tuple(
-            turn(x, *t, STEPS.to(x.device), False) for t in ((cos, sin), (cos.data, sin.data))
+            apply_rope(x, *t, STEPS.to(x.device), False) for t in ((cos, sin), (cos.data, sin.data))
         ),
         {"x": x, "cos": cos, "sin": sin},
     )
@@ -149,7 +151,7 @@ def test_learnt_tables_get_their_gradient(on):
 
 def test_plain_form():
     x = torch.randn(2, 20, 3, 16)
-    wanted = turn(x, *TABLES, torch.arange(20), True)
+    wanted = apply_rope(x, *TABLES, torch.arange(20), True)
     assert_rounded(apply_rotary_emb_torch(x, *TABLES, True), wanted)
 
 
@@ -157,7 +159,7 @@ def test_module_makes_fp32_angles_and_grows_its_tables():
     module, qkv = RotaryEmbedding(8, base=100).bfloat16(), torch.randn(1, 5, 3, 2, 16)
     angles = torch.arange(905.0)[:, None] * 100 ** -(torch.arange(4) / 4)
     for offset in (0, 900):
-        wanted = turn(qkv[:, :, 1], angles.cos(), angles.sin(), STEPS + offset, False)
+        wanted = apply_rope(qkv[:, :, 1], angles.cos(), angles.sin(), STEPS + offset, False)
         got = module(qkv.clone(), seqlen_offset=offset)[:, :, 1]
         torch.testing.assert_close(got.double(), wanted, atol=1e-3, rtol=0)
     assert module._cos_cached.shape == (905, 4) and not module.state_dict()

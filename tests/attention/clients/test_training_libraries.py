@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.attention.clients.loading import load, needs
-from tests.attention.definition import assert_close, attention, turn
+from tests.attention.definition import apply_rope, assert_close, attention
 from tests.ops.definition import assert_same_training, norm
 
 OLMO_CONFIGS = ["olmo_core.config", "olmo_core.nn.config", "olmo_core.nn.functional"]
@@ -75,7 +75,8 @@ def test_olmo_core_norm_and_rotary(on_device, olmo_configs):
 
     def define(qkv):
         q, k = (
-            turn(x, angles.cos(), angles.sin(), positions[4:], False) for x in qkv.unbind(2)[:2]
+            apply_rope(x, angles.cos(), angles.sin(), positions[4:], False)
+            for x in qkv.unbind(2)[:2]
         )
         return torch.stack((q, k, qkv[:, :, 2]), 2)
 
