@@ -2,9 +2,8 @@
 #include <exception>
 #include <string_view>
 
-#include "host/backward.h"
 #include "host/error.h"
-#include "host/forward.h"
+#include "host/families.h"
 #include "host/validate.h"
 
 namespace fa {
@@ -30,23 +29,25 @@ int guarded(Body body) noexcept {
   }
 }
 
-template <class AnyPass, class Call>
-int plan(const Call& call, fa_plan& result) {
+template <class Described, class Given>
+int describe(const Given& given, fa_plan& result) {
   return guarded([&] {
-    validate(call);
-    result = AnyPass(call, nullptr).plan();
+    validate(given);
+    const Plan plan = make_plan(Described(given, find_device(given.attention.device)), nullptr);
+    result = {plan.arena.bytes(), plan.family, plan.main->name.c_str()};
     return FA_OK;
   });
 }
 
-template <class AnyPass, class Call>
-int run(const Call& call, void* workspace, int64_t workspace_bytes) {
+template <class Described, class Given>
+int attend(const Given& given, void* workspace, int64_t workspace_bytes) {
   return guarded([&] {
-    validate(call);
+    validate(given);
     require(uintptr_t(workspace) % 256 == 0, "the workspace must be aligned to 256 bytes");
-    const AnyPass pass(call, workspace);
-    if (pass.plan().workspace_bytes > workspace_bytes) return FA_NEEDS_WORKSPACE;
-    pass.launch();
+    const Described call(given, find_device(given.attention.device));
+    const Plan plan = make_plan(call, workspace);
+    if (plan.arena.bytes() > workspace_bytes) return FA_NEEDS_WORKSPACE;
+    run(plan, call);
     return FA_OK;
   });
 }
@@ -64,17 +65,17 @@ const char* fa_kernel_names() {
 const char* fa_last_error() { return fa::last_error; }
 
 int fa_plan_forward(const fa_forward_call* call, fa_plan* plan) {
-  return fa::plan<fa::ForwardPass>(*call, *plan);
+  return fa::describe<fa::ForwardCall>(*call, *plan);
 }
 
 int fa_plan_backward(const fa_backward_call* call, fa_plan* plan) {
-  return fa::plan<fa::BackwardPass>(*call, *plan);
+  return fa::describe<fa::BackwardCall>(*call, *plan);
 }
 
 int fa_forward(const fa_forward_call* call, void* workspace, int64_t workspace_bytes) {
-  return fa::run<fa::ForwardPass>(*call, workspace, workspace_bytes);
+  return fa::attend<fa::ForwardCall>(*call, workspace, workspace_bytes);
 }
 
 int fa_backward(const fa_backward_call* call, void* workspace, int64_t workspace_bytes) {
-  return fa::run<fa::BackwardPass>(*call, workspace, workspace_bytes);
+  return fa::attend<fa::BackwardCall>(*call, workspace, workspace_bytes);
 }

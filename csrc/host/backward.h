@@ -1,28 +1,26 @@
-// Chooses the kernels of a backward call and launches them. After a pass that prepares the
-// statistics, either one kernel computes all three gradients and a last pass converts dQ, or dQ
-// has a kernel of its own.
+// The steps around every family's backward kernels. A first kernel prepares the statistics, and
+// last ones convert the gradients that blocks have added up in fp32.
 #pragma once
 
-#include "host/pass.h"
+#include "host/plan.h"
 
 namespace fa {
 
-class BackwardPass : public Pass {
- public:
-  BackwardPass(const fa_backward_call& call, void* workspace);
-  void launch() const;
-
- private:
-  bool fusing_pays() const;
-  int group_parts() const;
-  Sum reserve_sum(const Axis& axis, int heads, int width);
-  void reserve_scratch();
-  void launch_conversion(const Launcher& launcher, const Sum& from, const Tensor& to, bool of_keys,
-                         int width, float factor) const;
-  void launch_tiles(const Launcher& launcher, const Entry& kernel, bool over_queries) const;
-
-  BackwardParams params_{};
-  const Entry* queries_kernel_ = nullptr;
+// What the kernel for dK and dV leaves in fp32 sums.
+struct Sums {
+  bool dq;
+  int group_parts;       // into which each GQA group is split; several must add up dK and dV
+  bool vectors = false;  // as in Sum
 };
+
+BackwardParams backward_params(const BackwardCall& call);
+
+// Enough parts of each GQA group to fill the GPU with this kernel's tiles.
+int group_parts(const BackwardCall& call, const Entry& keys_kernel);
+
+// Lays out the scratch in `params`, and launches the kernel that fills it.
+void plan_preparation(const BackwardCall& call, const Entry& keys_kernel, const Sums& sums,
+                      BackwardParams& params, Plan& plan);
+void plan_conversions(const BackwardCall& call, const BackwardParams& params, Plan& plan);
 
 }  // namespace fa

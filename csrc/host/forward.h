@@ -1,32 +1,23 @@
-// Chooses the kernels of a forward call and launches them: append, attend, merge.
+// The steps around every family's forward kernel: appending before it, and split-K's merge after.
 #pragma once
 
-#include "host/pass.h"
+#include "host/plan.h"
 
 namespace fa {
 
-class ForwardPass : public Pass {
- public:
-  ForwardPass(const fa_forward_call& call, void* workspace);
-  void launch() const;
+ForwardParams forward_params(const ForwardCall& call);
 
- private:
-  void describe_cache();
-  void plan_append(const fa_append& append);
-  bool decodes() const;
-  void plan_decode();
-  bool tall_tiles_pay() const;
-  void plan_tiles();
-  void plan_transposition();
-  int allowed_splits(int64_t wanted) const;
-  void reserve_partials(int splits);
+// If the call appends, launches that. With RoPE, `params` then reads a rotated copy of q.
+void plan_append(const ForwardCall& call, ForwardParams& params, Plan& plan);
 
-  const fa_forward_call& call_;
-  ForwardParams params_{};
-  AppendParams append_{};
-  const Entry* transposer_ = nullptr;  // if V is transposed ahead
-  int blocks_ = 0;
-  bool counts_ = false;  // whether the schedule has a counter
-};
+// Whether a few queries meet more keys: at most so many rows for each KV head.
+bool decodes(const ForwardCall& call, int most_rows);
+
+// Makes room for so many parts, or for those that the caller asks for.
+void reserve_partials(const ForwardCall& call, int64_t automatic, ForwardParams& params,
+                      Plan& plan);
+// Splits only what leaves SMs idle: few queries against many keys.
+int64_t splits_for_tiles(const ForwardCall& call, const Entry& kernel, int fold);
+void plan_merge(const ForwardCall& call, const ForwardParams& params, Plan& plan);
 
 }  // namespace fa

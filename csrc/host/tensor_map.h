@@ -5,15 +5,16 @@
 
 namespace fa {
 
-// What one copy takes. It is always 128 bytes wide.
-struct Boxes {
-  int positions, heads;  // of Q and dO
-  int keys;
+struct MapShape {
+  Tensor tensor;
+  int element_bytes, heads, width;
+  int box_rows, box_heads;  // what one copy takes; it is always 128 bytes wide
 };
 
-TensorMaps make_tensor_maps(const Problem& p, int element_bytes, Boxes boxes, const Tensor& out);
+struct MapShapes {
+  MapShape q, k, v, out;
+};
 
-// For FP8 V as hopper/transposed_values.cuh lays it out, with `dim` rows to a granule.
-TensorMap make_transposed_map(const Tensor& values, int kv_heads, int dim);
+TensorMaps make_tensor_maps(const MapShapes& shapes);
 
 }  // namespace fa

@@ -1,7 +1,6 @@
-#include "host/pass.h"
+#include "host/call.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "host/error.h"
 #include "host/validate.h"
@@ -52,9 +51,9 @@ int dim_class(const fa_attention& a) {
   return dim <= 96 ? 96 : dim <= 128 ? 128 : dim <= 192 ? 192 : 256;
 }
 
-// The plain kernels take the row maximum before they scale, so they need a positive scale.
-bool only_portable_serves(const fa_attention& a) {
-  return a.alibi_slopes || a.dropout > 0 || float(a.scale) <= 0;
+// Plain kernels take the row maximum before they scale, so they need a positive scale.
+bool modifies_scores(const fa_attention& a) {
+  return a.softcap > 0 || a.alibi_slopes || a.dropout > 0 || float(a.scale) <= 0;
 }
 
 int hinted(int64_t hint, const Axis& axis) {
@@ -73,66 +72,59 @@ int checked_count(int64_t count) {
   return int(count);
 }
 
-Pass::Pass(const fa_attention& call, void* workspace)
-    : attention_(call),
-      device_(find_device(call.device)),
-      problem_(to_problem(call)),
-      needs_{.element = fa_element(call.element),
-             .dim_class = dim_class(call),
-             .narrow_value = dim_class(call) == 192 && call.value_dim <= 128,
-             .modified = call.softcap > 0 || only_portable_serves(call),
-             .shared_bytes = call.family == FA_PORTABLE_99K ? kSmallSharedBytes
-                                                            : device_.shared_bytes_per_block},
-      longest_q_(hinted(call.max_q, problem_.queries)),
-      longest_k_(hinted(call.max_k, problem_.keys)),
-      arena_(workspace) {
-  require(call.family != FA_HOPPER || device_.sm == 90,
-          "the hopper kernels need a GPU of compute capability 9.0; unset FLASH_ATTN_BACKEND");
+Call::Call(const fa_attention& call, const Device& gpu)
+    : attention(call),
+      device(gpu),
+      problem(to_problem(call)),
+      needs{.element = fa_element(call.element),
+            .dim_class = dim_class(call),
+            .narrow_value = dim_class(call) == 192 && call.value_dim <= 128,
+            .modified = modifies_scores(call),
+            .shared_bytes =
+                call.family == FA_PORTABLE_99K ? kSmallSharedBytes : gpu.shared_bytes_per_block},
+      longest_q(hinted(call.max_q, problem.queries)),
+      longest_k(hinted(call.max_k, problem.keys)) {}
+
+ForwardCall::ForwardCall(const fa_forward_call& call, const Device& gpu)
+    : Call(call.attention, gpu), given(call) {
+  Cache& cache = problem.cache;
+  cache.batch_index = call.batch_index;
+  if (call.append) cache.appended = {int(call.append->rows), call.append->cu_seqlens};
+  if (!call.page_table) return;
+  cache.page_table = call.page_table;
+  cache.page_table_stride = call.page_table_stride;
+  cache.page_size = Divisor(problem.keys.rows);
+  cache.capacity = int(std::min<int64_t>(call.pages_per_sequence * attention.k_rows, kMaxLength));
+  const bool hinted = attention.cu_seqlens_k && attention.max_k > 0;
+  longest_k = int(hinted ? std::min<int64_t>(attention.max_k, cache.capacity) : cache.capacity);
 }
 
-fa_plan Pass::plan() const {
-  const char* portable = attention_.family == FA_PORTABLE_99K ? "portable-99k" : "portable";
-  return {arena_.bytes(), hopper_ ? "hopper" : portable, main_->name.c_str()};
-}
-
-bool Pass::hopper_serves(Role role) const {
-  if (device_.sm != 90 || only_portable_serves(attention_)) return false;
-  return attention_.family == FA_HOPPER ||
-         (attention_.family == FA_AUTO && is_targeted(role, needs_));
-}
-
-bool Pass::uneven() const {
-  const Problem& p = problem_;
+bool Call::uneven() const {
+  const Problem& p = problem;
   return p.window.left < kMaxLength || p.window.right < kMaxLength || p.window.chunked ||
          p.queries.offsets || p.keys.offsets || p.queries.used || p.keys.used;
 }
 
-int Pass::hopper_fold() const { return std::gcd(problem_.group.value, 64); }
-
-int64_t Pass::slots(const Axis& axis, int tile_rows, int fold) const {
-  if (axis.offsets) return first_slot(axis.rows * fold, problem_.batch + 1, tile_rows);
-  return int64_t{problem_.batch} * ceil_div(axis.rows * fold, tile_rows);
+int64_t Call::slots(const Axis& axis, int tile_rows, int fold) const {
+  if (axis.offsets) return first_slot(axis.rows * fold, problem.batch + 1, tile_rows);
+  return int64_t{problem.batch} * ceil_div(axis.rows * fold, tile_rows);
 }
 
-Schedule Pass::schedule(const Axis& axis, const Tiling& tiling) const {
+Schedule Call::schedule(const Axis& axis, const Tiling& tiling) const {
   return {
       .count = checked_count(slots(axis, tiling.rows, tiling.fold) * tiling.heads),
       .heads = Divisor(tiling.heads),
       .fold = Divisor(tiling.fold),
       // Enough short tiles to fill the gaps that the long ones leave, and few enough for L2.
-      .tail_tiles = uneven() ? 3 * device_.multiprocessors : 0,
+      .tail_tiles = uneven() ? 3 * device.multiprocessors : 0,
       .reverse = tiling.reverse,
   };
 }
 
-Schedule Pass::memory_order(const Axis& axis, int tile_rows, int heads) const {
+Schedule Call::memory_order(const Axis& axis, int tile_rows, int heads) const {
   Schedule order = schedule(axis, {tile_rows, heads});
   order.tail_tiles = kMaxLength;
   return order;
-}
-
-int Pass::persistent_blocks(const Schedule& schedule) const {
-  return std::min(schedule.count, device_.multiprocessors);
 }
 
 }  // namespace fa

@@ -1,0 +1,52 @@
+// A validated call as the planners see it: plain facts, and the geometry that all families share.
+#pragma once
+
+#include "host/device.h"
+#include "host/registry.h"
+#include "shared/params.h"
+
+namespace fa {
+
+Tensor to_tensor(const fa_tensor& tensor, int element_bytes);
+int checked_count(int64_t count);
+
+// How one axis is cut into work.
+struct Tiling {
+  int rows;      // of a tile
+  int heads;     // units of work on the same rows
+  int fold = 1;  // query heads folded into the rows
+  bool reverse = false;
+};
+
+struct Call {
+  Call(const fa_attention& attention, const Device& device);
+
+  // Whether tiles differ in how much work they are.
+  bool uneven() const;
+  // Tile slots on an axis, for all sequences and one head.
+  int64_t slots(const Axis& axis, int tile_rows, int fold = 1) const;
+  Schedule schedule(const Axis& axis, const Tiling& tiling) const;
+  // All heads of a tile together, as they usually lie in memory.
+  Schedule memory_order(const Axis& axis, int tile_rows, int heads) const;
+
+  const fa_attention& attention;
+  const Device& device;
+  Problem problem;
+  Needs needs;
+  int longest_q, longest_k;  // by the caller's hints
+};
+
+struct ForwardCall : Call {
+  ForwardCall(const fa_forward_call& call, const Device& device);
+
+  const fa_forward_call& given;
+};
+
+struct BackwardCall : Call {
+  BackwardCall(const fa_backward_call& call, const Device& device)
+      : Call(call.attention, device), given(call) {}
+
+  const fa_backward_call& given;
+};
+
+}  // namespace fa
