@@ -51,11 +51,13 @@ class Family:
     modifiers: tuple[str, ...]  # flags that, all together, leave out the modified variants
     sources: tuple[Source, ...]
     elements: tuple[str, ...] = ("bf16", "fp16")
-    hot: bool = False  # FLASH_ATTN_CHECK_KERNELS lets only its modified variants spill
+    hot: bool = False  # FLASH_ATTN_CHECK_KERNELS lets only its modified and biased variants spill
+    biased: tuple[int, ...] = ()  # the head sizes that have variants for ALiBi and dropout alone
 
 
 _SIZES = tuple((size, size) for size in (64, 96, 128, 192, 256))
 _BACKWARD = Source("backward", flag="BACKWARD")
+_BIAS_FLAGS = ("ALIBI", "DROPOUT")  # both together leave out the biased variants
 _ELEMENT_FLAGS = {"fp16": "FP16", "e4m3": "FP8"}
 
 FAMILIES = (
@@ -66,6 +68,7 @@ FAMILIES = (
         modifiers=("SOFTCAP",),
         sources=(_BACKWARD, Source("forward", fp8=(64, 128, 256))),
         hot=True,
+        biased=(64, 96, 128),
     ),
     Family(
         folder="portable",
@@ -87,6 +90,7 @@ class Variant:
     value_dim: int
     element: str
     modified: bool
+    biased: bool = False
 
     @property
     def stem(self) -> str:
@@ -102,7 +106,8 @@ class Variant:
 
     @property
     def name(self) -> str:
-        return f"{self.stem}_{self.element}_{self.size}" + "_modified" * self.modified
+        scores = "_modified" * self.modified + "_biased" * self.biased
+        return f"{self.stem}_{self.element}_{self.size}{scores}"
 
     def removed_by(self, disabled: Set[str]) -> list[str]:
         """Those of the FLASH_ATTENTION_DISABLE_ suffixes in `disabled` that leave it out."""
@@ -111,6 +116,8 @@ class Variant:
             flags.append(f"HDIMDIFF{self.head_dim}")
         if self.modified and disabled >= set(self.family.modifiers):
             flags += self.family.modifiers
+        if self.biased and disabled >= set(_BIAS_FLAGS):
+            flags += _BIAS_FLAGS
         return [flag for flag in flags if flag in disabled]
 
 
@@ -135,6 +142,8 @@ def _variants_of(family: Family, source: Source) -> Iterator[Variant]:
         for element in (*family.elements, *fp8):
             for modified in (False, True) if source.modified else (False,):
                 yield Variant(family, source, head_dim, value_dim, element, modified)
+            if head_dim in family.biased and element != "e4m3":
+                yield Variant(family, source, head_dim, value_dim, element, False, biased=True)
 
 
 def variants(targets: Collection[int]) -> list[Variant]:
@@ -157,6 +166,7 @@ def _unit(name: str, kept: list[Variant]) -> Unit:
         f"FA_HEAD_DIM={first.head_dim}",
         f"FA_VALUE_DIM={first.value_dim}",
         f"FA_MODIFIED={any(variant.modified for variant in kept):d}",
+        f"FA_BIASED={any(variant.biased for variant in kept):d}",
         *dict.fromkeys(f"FA_WITH_{variant.element.upper()}" for variant in kept),
     )
     source = f"{first.family.folder}/{first.source.name}.cu"

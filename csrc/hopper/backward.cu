@@ -9,14 +9,13 @@ template <class V>
 struct BackwardKernels {
   static void add() {
     constexpr bool kWide = V::kHeadDim > 128;
-    using Queries = BackwardQueries<V>;
     using Keys = std::conditional_t<kWide, BackwardWideKeys<V>, BackwardKeys<V, false>>;
-    instantiate(backward_queries<Queries>);
+    instantiate(backward_queries<BackwardQueries<V>>);
     instantiate(backward_keys<Keys>);
-    if constexpr (!kWide && !V::kModified) {
-      using Fused = BackwardKeys<V, true>;
-      instantiate(backward_keys<Fused>);
-    }
+    // Fused at size 64, the tile has 128 queries and no register for ALiBi or dropout.
+    constexpr bool kFuses = !kWide && !V::kModified && !(V::kBiased && V::kHeadDim <= 64);
+    if constexpr (kFuses) instantiate(backward_keys<BackwardKeys<V, true>>);
+    if constexpr (kHasBiased<V>) BackwardKernels<Biased<V>>::add();
   }
 };
 

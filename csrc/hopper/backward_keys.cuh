@@ -3,6 +3,7 @@
 // keys_consumer.cuh and wide_keys_consumers.cuh.
 #pragma once
 
+#include "hopper/dq_sweeper.cuh"
 #include "hopper/jobs.cuh"
 #include "hopper/wgmma.cuh"
 #include "shared/gradient.cuh"
@@ -23,17 +24,21 @@ struct KeyTiles {
   Pipeline<KStages> k_pipeline;
   Pipeline<1> v_pipeline;
   Pipeline<Stages> q_pipeline, dout_pipeline;
-  Pipeline<2> ds_pipeline;  // of the fused form
+  Pipeline<2> ds_pipeline;       // of the fused form
+  Pipeline<2> reduced_pipeline;  // a job's reductions into dQ are complete
+  bool stop_sweeping;
   JobQueue queue;
 
   // `key_warps` read each of K and V.
-  FA_DEVICE void initialise(int key_warps) {
+  FA_DEVICE void initialise(int key_warps, bool sweeps = false) {
     k_pipeline.initialise(key_warps);
     v_pipeline.initialise(key_warps);
     q_pipeline.initialise(kConsumerWarps);
     dout_pipeline.initialise(kConsumerWarps);
     ds_pipeline.initialise(kConsumerWarps, kConsumerWarps);
-    queue.pipeline.initialise(kConsumerWarps + kFollowerWarps);
+    queue.pipeline.initialise(kConsumerWarps + kFollowerWarps - sweeps);
+    reduced_pipeline.initialise(1, kConsumerWarps);
+    stop_sweeping = false;
   }
 };
 
@@ -71,7 +76,7 @@ class QueryWalk {
 template <int Queries, int Keys>
 FA_DEVICE Job plan_key_job(const BackwardParams& params, int index) {
   const Problem& p = params.problem;
-  const Work work = find_work<Keys>(params.schedule, p.keys, p.batch, index);
+  const Work work = find_work(params.schedule, p.keys, p.batch, index);
   if (!work.exists) return {};
   const Sequence s = find_sequence(p, work.sequence);
   const Range queries = Band(p, s).queries_of(Range{work.first, work.first + Keys});
@@ -98,19 +103,17 @@ FA_DEVICE void produce_for_keys(const BackwardParams& params, const TensorMaps& 
               stats_from + stats_start(params, job.sequence, head));
     }
   };
-  const auto keep = [&](auto& pipeline, auto& tiles, Mapped from) {
-    Producer ring(pipeline);
-    follow_jobs(shared.queue, [&](const Job& job) {
-      if (job.tiles.count == 0) return;
-      load<T>(ring, tiles, from, job.sequence.k, p.group.divide(job.head), job.first);
-    });
+  const auto keep = [&](const Job& job, auto& ring, auto& tiles, Mapped from) {
+    if (job.tiles.count == 0) return;
+    load<T>(ring, tiles, from, job.sequence.k, p.group.divide(job.head), job.first);
   };
   if (own_warp == 0) {
     Producer ring(shared.q_pipeline);
     lead_jobs(
-        shared.queue, params.schedule,
+        shared.queue, params.schedule, [&] { return params.schedule.count; },
         [&](int index) { return plan_key_job<C::kQueries, C::kKeys>(params, index); },
         [&](const Job& job) {
+          if constexpr (C::kFused) wait_until_zeroed(params, job);
           stream(job, ring, shared.q, {maps.q, p.q}, shared.lse, params.scratch.lse);
         });
   } else if (own_warp == 1) {
@@ -119,10 +122,34 @@ FA_DEVICE void produce_for_keys(const BackwardParams& params, const TensorMaps& 
       stream(job, ring, shared.dout, {maps.out, params.dout}, shared.minus_delta,
              params.scratch.minus_delta);
     });
+  } else if constexpr (!C::kFused) {
+    Producer k(shared.k_pipeline);
+    Producer v(shared.v_pipeline);
+    follow_jobs(shared.queue, [&](const Job& job) {
+      own_warp == 2 ? keep(job, k, shared.k, {maps.k, p.k}) : keep(job, v, shared.v, {maps.v, p.v});
+    });
   } else if (own_warp == 2) {
-    keep(shared.k_pipeline, shared.k, {maps.k, p.k});
-  } else {
-    keep(shared.v_pipeline, shared.v, {maps.v, p.v});
+    Producer k(shared.k_pipeline);
+    Producer v(shared.v_pipeline);
+    Consumer reduced(shared.reduced_pipeline);
+    int previous_unit = -1;
+    const auto count_previous = [&] {
+      if (previous_unit < 0 || !params.scratch.sweep.next_slice) return;
+      reduced.wait();
+      count_release(params.scratch.sweep.finished + previous_unit);
+      reduced.release();
+    };
+    follow_jobs(shared.queue, [&](const Job& job) {
+      keep(job, k, shared.k, {maps.k, p.k});
+      keep(job, v, shared.v, {maps.v, p.v});
+      count_previous();
+      previous_unit = unit_of(params, job);
+    });
+    count_previous();
+    static_cast<volatile bool&>(shared.stop_sweeping) = true;
+  } else if (params.scratch.sweep.next_slice) {
+    zero_sums<C::kHeadDim>(params);
+    convert_sums<T, C::kHeadDim>(params, shared.stop_sweeping);
   }
 }
 

@@ -14,7 +14,7 @@ namespace fa::hopper {
 template <class V>
 struct BackwardQueries : V {
   using T = typename V::Element;
-  static constexpr QueriesTile kTile = queries_tile(V::kHeadDim, V::kModified);
+  static constexpr QueriesTile kTile = queries_tile(V::kHeadDim, V::kModified || V::kBiased);
   static constexpr int kQueries = 128, kKeys = kTile.keys, kThreads = 384;
   static constexpr int kKStages = kTile.k_stages, kVStages = kTile.v_stages,
                        kQStages = kTile.q_stages;
@@ -55,9 +55,11 @@ FA_DEVICE void produce_for_queries(const BackwardParams& params, const TensorMap
   if (own_warp == 0) {
     Producer ring(shared.k_pipeline);
     lead_jobs(
-        shared.queue, params.schedule,
+        shared.queue, params.schedule, [&] { return params.schedule.count; },
         [&](int index) {
-          return plan_query_job<C::kQueries, C::kKeys>(p, params.schedule, index, 1, 1);
+          return plan_query_job<C::kKeys>(p, params.schedule, params.fold,
+                                          find_work(params.schedule, p.queries, p.batch, index),
+                                          C::kBiased ? 2 : 1);
         },
         [&](const Job& job) { stream(job, ring, shared.k, {maps.k, p.k}); });
   } else if (own_warp == 1) {
@@ -65,9 +67,9 @@ FA_DEVICE void produce_for_queries(const BackwardParams& params, const TensorMap
     follow_jobs(shared.queue, [&](const Job& job) { stream(job, ring, shared.v, {maps.v, p.v}); });
   } else if (own_warp == 2) {
     follow_jobs(shared.queue,
-                query_loader<T>(params.schedule, {maps.q, p.q}, shared.q, shared.q_pipeline));
+                query_loader<T>(p, params.fold, {maps.q, p.q}, shared.q, shared.q_pipeline));
   } else {
-    follow_jobs(shared.queue, query_loader<T>(params.schedule, {maps.out, params.dout}, shared.dout,
+    follow_jobs(shared.queue, query_loader<T>(p, params.fold, {maps.out, params.dout}, shared.dout,
                                               shared.dout_pipeline));
   }
 }
@@ -82,13 +84,15 @@ FA_DEVICE void consume_for_queries(const BackwardParams& params, typename C::Sto
   Consumer k(shared.k_pipeline);
   Consumer v(shared.v_pipeline);
   follow_jobs(shared.queue, [&](const Job& job) {
-    const QueryTile tile{job, params.schedule.fold};
+    const QueryTile tile{job, p, params.fold};
     const Band band(p, job.sequence);
     QueryRow own[2];
     tile.own_rows(own, index);
-    const RowStats stats(params, job.sequence, own);
     const RowMask mask = query_mask(band, own);
-    const auto lse = [&](int r, int) { return stats.lse[r]; };
+    ScoreModifier modifier;
+    if constexpr (C::kBiased) modifier = {p, job.sequence, own, __fdividef(1, p.scale)};
+    tile.own_rows<true>(own, index);
+    const RowStats stats(params, job.sequence, own);
 
     Accumulator<C::kHeadDim> dq = {};
     int key = uniform(job.tiles.begin), left = uniform(job.tiles.count);
@@ -103,7 +107,8 @@ FA_DEVICE void consume_for_queries(const BackwardParams& params, typename C::Sto
       start_product<T, C::kValueDim>(grads, rows(shared.dout[index][0]), rows(shared.v[v.wait()]));
       if constexpr (!C::kModified) {
         finish<1>(scores);
-        to_weights(p, scores, mask, key, lse);
+        if constexpr (C::kBiased) modifier.add_alibi(p, scores, key);
+        to_weights(p, scores, mask, key, stats);
       }
       finish<0>(scores, grads);
       v.release();
@@ -111,14 +116,16 @@ FA_DEVICE void consume_for_queries(const BackwardParams& params, typename C::Sto
         q.release();
         dout.release();
       }
-      grads.each([&](float& x, int r, int) { x -= stats.delta[r]; });
-      to_score_gradients<C::kModified>(p, scores, grads, mask, key, lse);
+      if constexpr (C::kBiased) modifier.drop(p, grads, key);
+      const float gain = C::kBiased ? p.modifiers.dropout_gain : 1;
+      grads.each([&](float& x, int r, int) { x = x * gain - stats.delta[r]; });
+      to_score_gradients<C::kModified>(p, scores, grads, mask, key, stats);
       auto ds = to_operand<T>(grads);
       start_adding<T, C::kKeys>(dq, ds, columns(shared.k[k.stage()]));
       finish<0>(dq);
       k.release();
     }
-    tile.own_rows(own, index);
+    tile.own_rows<true>(own, index);
     write_dq<T>(params, job.sequence.q, own, dq);
   });
 }
@@ -131,6 +138,8 @@ __global__ __launch_bounds__(C::kThreads,
   auto& shared = shared_storage<typename C::Storage>();
   if (threadIdx.x == 0) shared.initialise();
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v, maps.out);
+  zero_idle_rows(shared.q, params.fold);
+  zero_idle_rows(shared.dout, params.fold);
   pdl_wait_and_launch();
   specialise<2>([&](int own_warp) { produce_for_queries<C>(params, maps, shared, own_warp); },
                 [&](int index) { consume_for_queries<C>(params, shared, index); });

@@ -50,8 +50,12 @@ class ForwardConsumer {
   FA_DEVICE void run_in_sequence() {
     for (bool more = true; more;) {
       out_.fill(0);
-      whole_tile<true>();
-      while (tiles_left_ > 0) whole_tile<false>();
+      if (uniform(tile_of(current_job()).first_of(index_) < current_job().sequence.q.length)) {
+        whole_tile<true>();
+        while (tiles_left_ > 0) whole_tile<false>();
+      } else {
+        skip_job();
+      }
       more = take_job();
       write(start_epilogue());
     }
@@ -64,12 +68,58 @@ class ForwardConsumer {
     start_scores<NewJob>(scores);
     let_next_warpgroup_issue();
     if (NewJob) set_up_rows();
-    v_.wait();
+    if (!C::kFp8) v_.wait();
     finish<0>(scores);
     take_softmax<NewJob>(scores);
     weights_ = to_operand<T>(scores);
-    start_values();
-    finish_values();
+    if constexpr (C::kFp8) {
+      add_fp8_values();
+    } else {
+      start_values();
+      finish_values();
+    }
+  }
+
+  // A warpgroup with no rows only keeps its place in each pipeline.
+  FA_DEVICE void skip_job() {
+    const auto pass = [](auto& pipeline) {
+      pipeline.wait();
+      __syncwarp();
+      pipeline.release();
+    };
+    pass(q_);
+    FA_ROLLED for (; tiles_left_ > 0; --tiles_left_) {
+      pass(k_);
+      if (C::kPingPong) PingPongBarriers::sync(index_);
+      let_next_warpgroup_issue();
+      pass(v_);
+    }
+  }
+
+  // FP8 tensor cores accumulate with about 14 bits, in which a long row's terms would vanish. So
+  // each tile's product starts from zero, and is added to the output in true fp32.
+  FA_DEVICE void add_fp8_values() {
+    constexpr int kSlices = C::kValueDim / 64, kInFlight = kSlices > 1 ? 2 : 1;
+    Accumulator<64> slices[kInFlight];
+    fence_registers(weights_);
+    // Each wait ends a basic block. Only then does ptxas reuse the registers of the scores.
+    const auto start = [&](int i) {
+      const int stage = i == 1 ? v_.stage() : v_.wait();
+      start_product<T, C::kKeys>(slices[i % 2], weights_,
+                                 rows(shared_.v_transposed[stage], 64 * i));
+    };
+    FA_UNROLL for (int i = 0; i < kInFlight; ++i) start(i);
+    FA_UNROLL for (int i = 0; i < kSlices; ++i) {
+      if (i + 1 == kSlices) wait_for_next_keys();
+      i + 1 < kSlices ? finish<1>(slices[i % 2]) : finish<0>(slices[i % 2]);
+      if (i + 1 == kSlices) v_.release();
+      FA_UNROLL for (int j = 0; j < 32; ++j) {
+        float& sum = out_.x[32 * i + j];
+        sum = fmaf(sum, correction_.factor[j / 2 % 2], slices[i % 2].x[j]);
+        cute::warpgroup_fence_operand(sum);
+      }
+      if (i + kInFlight < kSlices) start(i + kInFlight);
+    }
   }
 
   // Pairs Q K^T of one tile with P V of the tile before, also from one job to the next, so that
@@ -118,10 +168,11 @@ class ForwardConsumer {
 
   FA_DEVICE void step_into_job() {
     Scores scores;
-    // Three warpgroups lack the registers to end the rows beside both products.
-    if constexpr (kOverlapped) start_pair<true>(scores);
+    // Where the registers allow, the epilogue starts beside both products.
+    constexpr bool kBeside = kOverlapped && !C::kBiased;
+    if constexpr (kBeside) start_pair<true>(scores);
     const Epilogue epilogue = start_epilogue();
-    if constexpr (!kOverlapped) start_pair<true>(scores);
+    if constexpr (!kBeside) start_pair<true>(scores);
     set_up_rows();
     finish_pair<true>(scores);
     write(epilogue);
@@ -133,6 +184,8 @@ class ForwardConsumer {
   FA_DEVICE const Job& finished_job() const {
     return shared_.queue.jobs[place_of(job_ - 1).stage()];
   }
+
+  FA_DEVICE QueryTile tile_of(const Job& job) const { return {job, params_.problem, params_.fold}; }
 
   FA_DEVICE bool take_job() {
     job_ = uniform(job_ + 1);
@@ -147,8 +200,11 @@ class ForwardConsumer {
     const Job& job = current_job();
     const Band band(params_.problem, job.sequence);
     QueryRow own[2];
-    QueryTile{job, params_.schedule.fold}.own_rows(own, index_);
+    tile_of(job).own_rows(own, index_);
     mask_ = query_mask(band, own);
+    if constexpr (C::kBiased) {
+      modifier_ = {params_.problem, job.sequence, own, __fdividef(1, params_.problem.scale)};
+    }
     softmax_ = {};
   }
 
@@ -160,7 +216,7 @@ class ForwardConsumer {
   template <class AnyTile>
   FA_DEVICE void take_scale(AnyTile& q) {
     const float scale = __shfl_sync(kAllLanes, current_job().scale, 0);
-    scale_ = fmaxf(fabsf(scale), FLT_MIN);
+    scale_ = __shfl_sync(kAllLanes, fmaxf(fabsf(scale), FLT_MIN) * (C::kModified ? 1 : kLog2e), 0);
     if (!(scale < 0)) return;
     FA_ROLLED for (int i = 0; i < sizeof q / 4; i += 128) {
       reinterpret_cast<uint32_t*>(&q)[i + threadIdx.x % 128] ^= 0x80808080;
@@ -181,11 +237,7 @@ class ForwardConsumer {
   FA_DEVICE void start_values() {
     if (!kSequential && correction_due_) correction_.apply(out_);
     const int stage = kSequential ? v_.stage() : v_.wait();
-    if constexpr (C::kFp8) {
-      start_adding<T, C::kKeys>(out_, weights_, rows(shared_.v_transposed[stage]));
-    } else {
-      start_adding<T, C::kKeys>(out_, weights_, columns(shared_.v[stage]));
-    }
+    start_adding<T, C::kKeys>(out_, weights_, columns(shared_.v[stage]));
   }
 
   FA_DEVICE void wait_for_next_keys() const {
@@ -209,46 +261,51 @@ class ForwardConsumer {
       const Softcap cap(scale, params_.problem.modifiers.softcap);
       scores.each([&](float& x, int, int) { x = fast_tanh(x * cap.inner); });
       scale = cap.outer;
-    } else {
+    } else if constexpr (!C::kFp8) {
       scale *= kLog2e;
     }
+    if constexpr (C::kBiased) modifier_.add_alibi(params_.problem, scores, key_);
     mask_.apply(scores, key_);
-    key_ += C::kKeys;
-    constexpr int kHeadroom = C::kFp8 ? 6 : 0, kCeiling = C::kFp8 ? 8 : 4;  // e4m3 ends at 448
+    const auto moved = [&](const RowFactors& factors) {
+      if constexpr (kSequential) {
+        factors.apply(out_);
+      } else {  // P V is still running
+        correction_due_ = true;
+        correction_ = factors;
+      }
+    };
     correction_due_ = false;
-    if constexpr (NewJob) {
-      softmax_.update<kHeadroom>(scores, scale);
+    if constexpr (C::kFp8) {
+      correction_ = softmax_.update_by_tile(scores, scale);
+    } else if constexpr (NewJob) {
+      softmax_.start<(C::kValueDim > 128 || C::kBiased)>(scores, scale);
+    } else if constexpr (C::kBiased) {
+      moved(softmax_.update(scores, scale));  // under ALiBi the maxima rise in every tile
     } else {
-      softmax_.update_lazily<kHeadroom, kCeiling>(scores, scale, [&](const RowFactors& factors) {
-        if constexpr (kSequential) {
-          factors.apply(out_);
-        } else {  // P V is still running
-          correction_due_ = true;
-          correction_ = factors;
-        }
-      });
+      softmax_.update_lazily(scores, scale, moved);
     }
+    if constexpr (C::kBiased) modifier_.drop(params_.problem, scores, key_);
+    key_ += C::kKeys;
     fence_registers(scores);
   }
-
-  FA_DEVICE Part part_of(const Job& job) const { return {job.split, params_.partials.splits}; }
 
   FA_DEVICE Epilogue start_epilogue() const {
     const Job& job = finished_job();
     QueryRow own[2];
-    QueryTile{job, params_.schedule.fold}.own_rows(own, index_);
-    return {params_, job.sequence, part_of(job), own, softmax_, C::kFp8 ? job.gain : 1};
+    tile_of(job).template own_rows<true>(own, index_);
+    const float gain = C::kFp8 ? job.gain : C::kBiased ? params_.problem.modifiers.dropout_gain : 1;
+    return {params_, job.sequence, job.part, own, softmax_, gain};
   }
 
   FA_DEVICE void write(const Epilogue& epilogue) {
     const Job& job = finished_job();
     QueryRow own[2];
     if constexpr (!C::kStagesOutput) {
-      QueryTile{job, params_.schedule.fold}.own_rows(own, index_);
-      epilogue.write<typename C::Output>(params_, job.sequence.q, part_of(job), own, out_);
-    } else if (params_.partials.splits > 1) {
-      QueryTile{job, params_.schedule.fold}.own_rows(own, index_);
-      epilogue.write_part(params_, job.sequence.q, part_of(job), own, out_);
+      tile_of(job).template own_rows<true>(own, index_);
+      epilogue.write<typename C::Output>(params_, job.sequence, job.part, own, out_);
+    } else if (uniform(job.part.count) > 1) {
+      tile_of(job).template own_rows<true>(own, index_);
+      epilogue.write_part(params_, job.sequence, job.part, own, out_);
     } else {
       epilogue.normaliser.apply(out_);
       store_operand(shared_.out[index_][staged_.wait()], threadIdx.x / 32 % 4 * 16,
@@ -268,11 +325,12 @@ class ForwardConsumer {
 
   int job_ = -1;  // counts them; one number spares registers over two places in the queue
   int key_, tiles_left_;
-  float scale_;  // of FP8
+  float scale_;  // of FP8; in base 2, unless a softcap follows
   RowMask mask_;
   Softmax softmax_;
   bool correction_due_;
   RowFactors correction_;  // for the output so far, if the rows' reference points have moved
+  ScoreModifier modifier_;
   OperandOf<T, C::kKeys> weights_;
   Accumulator<C::kValueDim> out_;
 };
@@ -283,10 +341,14 @@ __global__ __launch_bounds__(C::kThreads,
                                              const __grid_constant__ TensorMaps maps) {
   describe_kernel<C, Role::kHopperForward>();
   auto& shared = shared_storage<typename C::Storage>();
-  if (threadIdx.x == 0) shared.initialise(C::kTakesTransposed && params.transposed_v.data);
+  if (threadIdx.x == 0) {
+    shared.initialise(C::kTakesTransposed && params.transposed_v.data,
+                      params.page_box == kGatheredPages);
+  }
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v);
-  // With a counter, the kernel before this one only zeroes it, and the leader waits for that.
-  if (!params.schedule.counter) pdl_wait();
+  zero_idle_rows(shared.q, params.fold);
+  // If the kernel before this one only zeroes the counter, the leader alone waits, when it draws.
+  if (!params.schedule.counter || params.partials.splits) pdl_wait();
   pdl_launch_dependents();
   specialise<C::kWarpgroups>(
       [&](int own_warp) { produce_forward<C>(params, maps, shared, own_warp); },
@@ -297,9 +359,10 @@ template <class V>
 struct ForwardKernels {
   static void add() {
     instantiate(forward<Forward<V>>);
-    if constexpr (has_tall_tile(V::kHeadDim) && !Forward<V>::kFp8 && !V::kModified) {
+    if constexpr (has_tall_tile(V::kHeadDim) && !Forward<V>::kFp8 && !V::kModified && !V::kBiased) {
       instantiate(forward<Forward<V, true>>);
     }
+    if constexpr (kHasBiased<V>) ForwardKernels<Biased<V>>::add();
     if constexpr (Forward<V>::kTakesTransposed && !V::kModified) {
       instantiate(transpose_ahead<TransposeValues<V>>);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hopper/jobs.cuh"
+#include "hopper/pages.cuh"
 #include "hopper/tiles.h"
 #include "hopper/transposed_values.cuh"
 #include "hopper/wgmma.cuh"
@@ -15,9 +16,11 @@ template <class V, bool Tall = false>
 struct Forward : V {
   using T = typename V::Element;
   static constexpr bool kFp8 = sizeof(T) == 1;
-  static constexpr ForwardTile kTile = kFp8   ? fp8_forward_tile(V::kHeadDim)
-                                       : Tall ? tall_forward_tile(V::kHeadDim)
-                                              : forward_tile(V::kHeadDim, V::kValueDim);
+  // With a softcap at size 64, the softmax is always the limit.
+  static constexpr bool kTall = Tall || (V::kModified && V::kHeadDim <= 64);
+  static constexpr ForwardTile kTile = kFp8    ? fp8_forward_tile(V::kHeadDim)
+                                       : kTall ? tall_forward_tile(V::kHeadDim)
+                                               : forward_tile(V::kHeadDim, V::kValueDim);
   static constexpr int kWarpgroups = kTile.warpgroups, kThreads = 128 * (kWarpgroups + 1);
   static constexpr int kQueries = 64 * kWarpgroups, kKeys = kTile.keys;
   static constexpr int kStages = kTile.stages, kQStages = kTile.q_stages;
@@ -25,6 +28,7 @@ struct Forward : V {
   static constexpr bool kPingPong = kTile.ping_pong, kStagesOutput = kTile.stages_output;
   // Below this size the softmax hides the transposition of V, so doing it ahead gains nothing.
   static constexpr bool kTakesTransposed = kFp8 && V::kValueDim > 128;
+  static constexpr int kGatherWarps = kFp8 ? 1 : 2;  // for each of K and V
   using Output = std::conditional_t<kFp8, bf16, T>;
 
   struct Plain {};
@@ -45,13 +49,14 @@ struct Forward : V {
     Pipeline<1> out_pipeline[kWarpgroups];
     Pipeline<kStages> k_pipeline, v_pipeline, transposed_pipeline;
     JobQueue queue;
+    alignas(16) const char* k_sources[kKeys], *v_sources[kKeys];  // for gathering pages
 
-    FA_DEVICE void initialise(bool transposed_ahead) {
+    FA_DEVICE void initialise(bool transposed_ahead, bool gathers) {
       constexpr int kConsumerWarps = kWarpgroupWarps * kWarpgroups;
       const auto warps_that = [&](Duty duty) {
         int count = 0;
         FA_UNROLL for (int warp = 0; warp < kWarpgroupWarps; ++warp) {
-          count += duty_of(warp, transposed_ahead) == duty;
+          count += duty_of(warp, transposed_ahead, gathers) == duty;
         }
         return count;
       };
@@ -59,8 +64,9 @@ struct Forward : V {
         q_pipeline[i].initialise(kWarpgroupWarps);
         out_pipeline[i].initialise(1, kWarpgroupWarps);
       }
-      k_pipeline.initialise(kConsumerWarps);
-      v_pipeline.initialise(kFp8 ? kTransposingWarps : kConsumerWarps);
+      const int loaders = gathers ? kGatherWarps : 1;
+      k_pipeline.initialise(kConsumerWarps, loaders);
+      v_pipeline.initialise(kFp8 ? kTransposingWarps : kConsumerWarps, loaders);
       if (kFp8) {
         transposed_pipeline.initialise(
             kConsumerWarps, warps_that(Duty::kTranspose) + warps_that(Duty::kLoadTransposed));
@@ -69,27 +75,35 @@ struct Forward : V {
     }
   };
 
-  // For FP8 the leader loads Q as well as K.
-  static FA_DEVICE Duty duty_of(int warp, bool transposed_ahead) {
+  // For FP8 the leader loads Q as well as K. Otherwise the warps for Q and the output also gather
+  // half of K and of V.
+  static FA_DEVICE Duty duty_of(int warp, bool transposed_ahead, bool gathers) {
     if (warp == 0) return Duty::kLeadAndLoadK;
     if (transposed_ahead) return warp == 1 ? Duty::kLoadTransposed : Duty::kNone;
     if (warp == 1) return Duty::kLoadV;
     if (kFp8) return Duty::kTranspose;
-    return warp == 2 ? Duty::kLoadQ : kStagesOutput ? Duty::kStoreOutput : Duty::kNone;
+    return warp == 2 ? Duty::kLoadQ : kStagesOutput || gathers ? Duty::kStoreOutput : Duty::kNone;
   }
 };
 
 template <class C>
 FA_DEVICE Job plan_forward_job(const ForwardParams& params, int index) {
-  Job job = plan_query_job<C::kQueries, C::kKeys>(params.problem, params.schedule, index,
-                                                  params.partials.splits, params.key_alignment);
+  const Problem& p = params.problem;
+  const LastWave& last = params.last_wave;
+  const bool late = index >= params.schedule.count;
+  const Schedule& schedule = late ? last.schedule : params.schedule;
+  Axis axis = p.queries;
+  if (last.start) axis.rows = late ? axis.rows - last.start : last.start;
+  Work work = find_query_work(p, axis, schedule, params.partials,
+                              late ? index - params.schedule.count : index);
+  if (late) work.first += last.start;
+  Job job = plan_query_job<C::kKeys>(p, schedule, params.fold, work, params.key_alignment);
   // A job with no keys runs one masked tile of zeros, which keeps the pipeline in step.
   if (job.tiles.count == 0) {
     job.sequence.k.length = 0;
     job.tiles = {0, 1};
   }
   if constexpr (C::kFp8) {
-    const Problem& p = params.problem;
     const auto descale = [&](const Descale& by) {
       if (!by.data || !job.exists || is_filler(job.sequence.index, p.batch)) return 1.f;
       return by
@@ -101,20 +115,29 @@ FA_DEVICE Job plan_forward_job(const ForwardParams& params, int index) {
   return job;
 }
 
-template <class C, class Tiles>
-FA_DEVICE void stream_keys(const ForwardParams& params, const Job& job, Producer<C::kStages>& ring,
-                           Tiles& tiles, Mapped from) {
+// Loads each job's tiles of K or of V. The warp with index 1 only helps to gather them.
+template <class C, class AnyTile>
+FA_DEVICE auto key_loader(const ForwardParams& params, Mapped from, const int& dim,
+                          AnyTile (&tiles)[C::kStages], Pipeline<C::kStages>& pipeline,
+                          const char** sources, int index) {
   using T = typename C::Element;
-  const Problem& p = params.problem;
-  const int head = p.group.divide(job.head);
-  FA_ROLLED for (int tile = 0; tile < job.tiles.count; ++tile) {
-    const int key = job.tiles.begin + tile * C::kKeys;
-    if (p.cache.page_table) {
-      load_pages<T>(ring, tiles, from, p.cache, params.key_alignment, job.sequence.k, head, key);
-    } else {
-      load<T>(ring, tiles, from, job.sequence.k, head, key);
+  return [&, from, sources, index, ring = Producer(pipeline)](const Job& job) mutable {
+    const Problem& p = params.problem;
+    if (params.page_box == kGatheredPages) {
+      return Gather<T, AnyTile, C::kGatherWarps>(p, from.tensor, dim, sources, index)
+          .run(ring, tiles, job);
     }
-  }
+    if (index > 0) return;
+    const int head = p.group.divide(job.head);
+    FA_ROLLED for (int tile = 0; tile < job.tiles.count; ++tile) {
+      const int key = job.tiles.begin + tile * C::kKeys;
+      if (p.cache.page_table) {
+        load_pages<T>(ring, tiles, from, p.cache, params.page_box, job.sequence.k, head, key);
+      } else {
+        load<T>(ring, tiles, from, job.sequence.k, head, key);
+      }
+    }
+  };
 }
 
 template <class C>
@@ -147,39 +170,54 @@ FA_DEVICE void stream_transposed(const ForwardParams& params, Mapped from,
 }
 
 template <class C>
-FA_DEVICE void store_outputs(const ForwardParams& params, Mapped to, typename C::Storage& shared) {
-  int stored = 0;
-  follow_jobs(shared.queue, [&](const Job& job) {
-    if (params.partials.splits > 1) return;
-    FA_ROLLED for (int warpgroup = 0; warpgroup < C::kWarpgroups; ++warpgroup) {
-      Consumer ring(shared.out_pipeline[warpgroup], stored);
-      store<typename C::Output>(ring, shared.out[warpgroup], to, job.sequence.q, job.head,
-                                QueryTile{job, params.schedule.fold}.first_of(warpgroup));
+FA_DEVICE auto output_storer(const ForwardParams& params, Mapped to, typename C::Storage& shared) {
+  return [&, to, stored = 0](const Job& job) mutable {
+    if constexpr (C::kStagesOutput) {
+      if (job.part.count > 1) return;
+      FA_ROLLED for (int warpgroup = 0; warpgroup < C::kWarpgroups; ++warpgroup) {
+        Consumer ring(shared.out_pipeline[warpgroup], stored);
+        store<typename C::Output>(
+            ring, shared.out[warpgroup], to.map,
+            QueryTile{job, params.problem, params.fold}.place(to.tensor, warpgroup));
+      }
+      ++stored;
     }
-    ++stored;
-  });
+  };
 }
 
 template <class C>
 FA_DEVICE void produce_forward(const ForwardParams& params, const TensorMaps& maps,
                                typename C::Storage& shared, int own_warp) {
   const Problem& p = params.problem;
-  auto load_q = query_loader<typename C::Element>(params.schedule, {maps.q, p.q}, shared.q,
-                                                  shared.q_pipeline);
-  const Duty duty = C::duty_of(own_warp, C::kTakesTransposed && params.transposed_v.data);
+  auto load_q =
+      query_loader<typename C::Element>(p, params.fold, {maps.q, p.q}, shared.q, shared.q_pipeline);
+  const auto k_loader = [&](int index) {
+    return key_loader<C>(params, {maps.k, p.k}, p.head_dim, shared.k, shared.k_pipeline,
+                         shared.k_sources, index);
+  };
+  const auto v_loader = [&](int index) {
+    return key_loader<C>(params, {maps.v, p.v}, p.value_dim, shared.v, shared.v_pipeline,
+                         shared.v_sources, index);
+  };
+  const Duty duty = C::duty_of(own_warp, C::kTakesTransposed && params.transposed_v.data,
+                               params.page_box == kGatheredPages);
   if (duty == Duty::kLeadAndLoadK) {
-    Producer ring(shared.k_pipeline);
+    const Partials& partials = params.partials;
+    const auto count = [&] {  // read anew each time, to spare a register
+      if (!partials.splits) return params.schedule.count + params.last_wave.schedule.count;
+      return uniform(split_of(partials, opaque(p.batch) + 1).first_index);
+    };
     lead_jobs(
-        shared.queue, params.schedule,
+        shared.queue, params.schedule, count,
         [&](int index) { return plan_forward_job<C>(params, index); },
-        [&](const Job& job) {
+        [&, load_k = k_loader(0)](const Job& job) mutable {
           if constexpr (C::kFp8) load_q(job);
-          stream_keys<C>(params, job, ring, shared.k, {maps.k, p.k});
+          load_k(job);
         });
   } else if (duty == Duty::kLoadV) {
-    Producer ring(shared.v_pipeline);
-    follow_jobs(shared.queue, [&](const Job& job) {
-      stream_keys<C>(params, job, ring, shared.v, {maps.v, p.v});
+    follow_jobs(shared.queue, [&, load_v = v_loader(0)](const Job& job) mutable {
+      if (p.cache.page_table) prefetch_page_table(p.cache, job, C::kKeys);
+      load_v(job);
     });
   } else if constexpr (C::kFp8) {
     if (duty == Duty::kTranspose) transpose_values<C>(shared, own_warp - 2);
@@ -189,9 +227,16 @@ FA_DEVICE void produce_forward(const ForwardParams& params, const TensorMaps& ma
       }
     }
   } else if (duty == Duty::kLoadQ) {
-    follow_jobs(shared.queue, load_q);
-  } else if constexpr (C::kStagesOutput) {
-    store_outputs<C>(params, {maps.out, p.out}, shared);
+    follow_jobs(shared.queue, [&, help_k = k_loader(1)](const Job& job) mutable {
+      load_q(job);
+      help_k(job);
+    });
+  } else if (duty == Duty::kStoreOutput) {
+    auto store_output = output_storer<C>(params, {maps.out, p.out}, shared);
+    follow_jobs(shared.queue, [&, help_v = v_loader(1)](const Job& job) mutable {
+      help_v(job);
+      store_output(job);
+    });
   }
 }
 

@@ -19,7 +19,8 @@ struct Job {
   int head;   // the first query head
   int first;  // position of the tile
   TileRange tiles;
-  int split;
+  int end, heads;  // of a tile of queries: where its positions end, and the heads left in its group
+  Part part;
   float scale, gain;  // of an FP8 forward's products and output, with the descales
 };
 
@@ -34,8 +35,9 @@ struct JobQueue {
 
 // The leader: plan(index) makes each job, which this warp announces and then serves. It
 // draws the next index only afterwards, as a job that is claimed early cannot go to an idler SM.
-template <class Plan, class Serve>
-FA_DEVICE void lead_jobs(JobQueue& queue, const Schedule& schedule, Plan plan, Serve serve) {
+template <class Count, class Plan, class Serve>
+FA_DEVICE void lead_jobs(JobQueue& queue, const Schedule& schedule, Count count, Plan plan,
+                         Serve serve) {
   Producer ring(queue.pipeline);
   const auto announce = [&](const Job& job) -> const Job& {
     Job& slot = queue.jobs[ring.wait()];
@@ -43,13 +45,13 @@ FA_DEVICE void lead_jobs(JobQueue& queue, const Schedule& schedule, Plan plan, S
     ring.commit();
     return slot;
   };
-  for (int index = blockIdx.x; index < schedule.count;) {
+  const auto draw = [&] {
+    pdl_wait();
+    return uniform(lane() == 0 ? atomicAdd(schedule.counter, 1) : 0);
+  };
+  for (int index = schedule.draws_first ? draw() : blockIdx.x; index < count();) {
     if (const Job job = plan(index); job.exists) serve(announce(job));
-    if (schedule.counter) {
-      pdl_wait();
-      index = uniform(lane() == 0 ? atomicAdd(schedule.counter, 1) : 0);
-    }
-    index += gridDim.x;
+    index = (schedule.counter ? draw() : index) + (schedule.draws_first ? 0 : gridDim.x);
   }
   announce(Job{});
 }
@@ -79,59 +81,96 @@ FA_DEVICE void specialise(Load load, Compute compute) {
   }
 }
 
+// Read anew each time, so that nothing derived from it is kept in a register.
+FA_DEVICE unsigned thread_index() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // The row of a warpgroup's 64 that is this thread's `r`th.
 FA_DEVICE int warpgroup_row(int r) {
-  unsigned thread;  // read anew each time, so that nothing derived from it is kept in a register
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  const unsigned thread = thread_index();
   return thread / 32 % 4 * 16 + thread % 32 / 4 + 8 * r;
 }
 
-// A query tile folds in `fold` heads of a GQA group, a power of two: each warpgroup's 64 rows hold
-// the same few positions of one head after another. Fewer positions waste less on ragged epilogue.
+// A job's queries, with the heads of a GQA group folded in. Fewer positions waste less on ragged
+// ends, and more heads share each load of K and V.
 struct QueryTile {
   const Job& job;
-  const Divisor& fold;
+  const Problem& p;
+  const Fold& fold;
 
-  FA_DEVICE int first_of(int warpgroup) const { return job.first + (warpgroup * 64 >> fold.shift); }
+  // A warpgroup that the job does not use gets no position of the sequence.
+  FA_DEVICE int first_of(int warpgroup) const {
+    const int first = job.first + warpgroup * fold.position_step;
+    return first < job.end ? first : job.sequence.q.length;
+  }
 
+  FA_DEVICE Place place(const Tensor& tensor, int warpgroup) const {
+    const int member = p.group.value - job.heads;
+    return {tensor, job.sequence.q, first_of(warpgroup), member + warpgroup * fold.head_step,
+            job.head - member};
+  }
+
+  // Idle rows keep a real position and head, so that they are masked like their neighbours. With
+  // HidesIdle they lie past every sequence instead, so that nothing is written for them.
+  template <bool HidesIdle = false>
   FA_DEVICE void own_rows(QueryRow (&rows)[2], int warpgroup) const {
-    const int first = warpgroup_row(0);
+    const int first = warpgroup_row(0), skipped = warpgroup * fold.head_step;
+    const int heads = min(fold.heads, job.heads - skipped);
     FA_UNROLL for (int r = 0; r < 2; ++r) {
-      const int spread = (first + 8 * r) << fold.shift;
-      rows[r] = {first_of(warpgroup) + (spread % 64 >> fold.shift), job.head + spread / 64};
+      const int row = first + 8 * r, member = fold.positions.divide(row);
+      const int position = first_of(warpgroup) + row - member * fold.positions.value;
+      rows[r] = {HidesIdle && member >= heads ? kMaxLength : position,
+                 job.head + skipped + min(member, heads - 1)};
     }
   }
 };
 
-// Loads each job's rows of Q or dO, into a ring for each warpgroup.
+// TMA never writes idle rows, so the whole block zeroes them once.
+template <class Tiles>
+FA_DEVICE void zero_idle_rows(Tiles& tiles, const Fold& fold) {
+  if (fold.rows == 64) return;
+  FA_ROLLED for (int i = threadIdx.x; i < sizeof tiles / 16; i += blockDim.x) {
+    reinterpret_cast<uint4*>(&tiles)[i] = {};
+  }
+  fence_async_proxy();
+}
+
+// Loads each job's rows of Q or dO, into a pipeline for each warpgroup.
 template <class T, class AnyTile, int Warpgroups, int Stages>
-FA_DEVICE auto query_loader(const Schedule& schedule, Mapped from,
+FA_DEVICE auto query_loader(const Problem& p, const Fold& fold, Mapped from,
                             AnyTile (&tiles)[Warpgroups][Stages],
                             Pipeline<Stages> (&pipeline)[Warpgroups]) {
   return [&, from, loaded = 0](const Job& job) mutable {
     if (job.tiles.count == 0) return;
     FA_ROLLED for (int warpgroup = 0; warpgroup < Warpgroups; ++warpgroup) {
       Producer ring(pipeline[warpgroup], loaded);
-      load<T>(ring, tiles[warpgroup], from, job.sequence.q, job.head,
-              QueryTile{job, schedule.fold}.first_of(warpgroup));
+      load<T>(ring, tiles[warpgroup], from.map,
+              QueryTile{job, p, fold}.place(from.tensor, warpgroup), fold.rows);
     }
-    ++loaded;
+    loaded = uniform(loaded + 1);
   };
 }
 
-template <int Queries, int Keys>
-FA_DEVICE Job plan_query_job(const Problem& p, const Schedule& schedule, int index, int splits,
-                             int alignment) {
-  const Work work = find_work<Queries>(schedule, p.queries, p.batch, index);
+template <int Keys>
+FA_DEVICE Job plan_query_job(const Problem& p, const Schedule& schedule, const Fold& fold,
+                             const Work& work, int alignment) {
   if (!work.exists) return {};
   const Sequence s = find_sequence(p, work.sequence);
-  const int shift = schedule.fold.shift, first = work.first >> shift;
-  const int unit = splits == 1 ? work.head : unsigned(work.head) / splits;
-  const int split = work.head - unit * splits;
-  const Range keys = Band(p, s).keys_of(Range{first, first + (Queries >> shift)});
-  const TileRange tiles =
-      TileRange::covering<Keys>(keys, alignment).template part<Keys>(split, splits);
-  return {first < s.q.length, s, unit << shift, first, tiles, split};
+  const int kv_head = fold.chunks.divide(work.head),
+            chunk = work.head - kv_head * fold.chunks.value;
+  const Range keys = Band(p, s).keys_of(Range{work.first, work.first + schedule.tile.value});
+  return {work.first < s.q.length,
+          s,
+          kv_head * p.group.value + chunk * fold.chunk_heads,
+          work.first,
+          TileRange::covering<Keys>(keys, alignment)
+              .template part<Keys>(work.part.index, work.part.count),
+          work.first + schedule.tile.value,
+          p.group.value - chunk * fold.chunk_heads,
+          work.part};
 }
 
 }  // namespace fa::hopper

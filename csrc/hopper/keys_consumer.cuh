@@ -15,6 +15,47 @@
 
 namespace fa::hopper {
 
+// ALiBi and dropout for one step's transposed scores.
+template <int Queries>
+class KeyBias {
+ public:
+  // For a warpgroup's keys from `first_key`. This runs while the products do.
+  FA_DEVICE void prepare(const Problem& p, const Job& job, QueryRow place, int first_key) {
+    const int key = first_key + warpgroup_row(0), head = job.head + place.head;
+    if (p.modifiers.alibi_slopes) {
+      slope_ = __fdividef(alibi_slope(p, job.sequence.index, head), p.scale);
+      diagonal_ = key - Band(p, job.sequence).diagonal(0);
+    }
+    if (p.modifiers.rng_state) dropout_.draw(p, job.sequence.index, head, place.position, key);
+  }
+
+  FA_DEVICE void add_alibi(const Problem& p, Accumulator<Queries>& scores, int first) const {
+    if (!p.modifiers.alibi_slopes) return;
+    subtract_distances(scores, first, {diagonal_, diagonal_ + 8}, {slope_, slope_});
+  }
+
+  // From dP - delta to the same with dP after dropout.
+  FA_DEVICE void drop_gradients(const Problem& p, Accumulator<Queries>& grads,
+                                const float* minus_delta) const {
+    if (!p.modifiers.rng_state) return;
+    const ColumnStats rest(minus_delta);
+    grads.each([&](float& x, int r, int c) {
+      x = dropout_.keeps(r, c) ? (x - rest(r, c)) * p.modifiers.dropout_gain + rest(r, c)
+                               : rest(r, c);
+    });
+  }
+
+  FA_DEVICE void drop_weights(const Problem& p, Accumulator<Queries>& weights) const {
+    if (!p.modifiers.rng_state) return;
+    weights.each([&](float& x, int r, int c) { x = dropout_.keeps(r, c) ? x : 0; });
+  }
+
+ private:
+  float slope_;
+  int diagonal_;
+  TransposedDropout dropout_;
+};
+
 template <class C>
 class KeysConsumer {
   using T = typename C::Element;
@@ -34,6 +75,7 @@ class KeysConsumer {
         dq_(shared, tiles_.ds_pipeline, index) {}
 
   FA_DEVICE void run() {
+    Producer reduced(tiles_.reduced_pipeline);
     follow_jobs(tiles_.queue, [&](const Job& job) {
       dk_.fill(0);
       dv_.fill(0);
@@ -41,6 +83,11 @@ class KeysConsumer {
       const int first = job.first + 64 * index_ + threadIdx.x / 32 % 4 * 16;
       write_key_rows<T, KeyGradient::kDk>(params_, job.sequence, job.head, first, 0, dk_);
       write_key_rows<T, KeyGradient::kDv>(params_, job.sequence, job.head, first, 0, dv_);
+      if (C::kFused && params_.scratch.sweep.next_slice) {
+        wait_for_reductions();
+        reduced.wait();
+        reduced.commit();
+      }
     });
     if constexpr (C::kFused) dq_.drain();
   }
@@ -52,22 +99,22 @@ class KeysConsumer {
     v_.wait();
     if constexpr (C::kFused) {
       dq_.begin_job(params_, job);
-      step<false>(walk);
-      while (!walk.done()) step<true>(walk);
+      step<false>(job, walk);
+      while (!walk.done()) step<true>(job, walk);
       Accumulator<64> dq;
       dq_.start(dq, tiles_.k[k_.stage()]);
       finish<0>(dq);
       dq_.add(params_.scratch.dq, dq, previous_);
     } else {
-      while (!walk.done()) step<false>(walk);
+      while (!walk.done()) step<false>(job, walk);
     }
     k_.release();
   }
 
   template <bool WithPreviousDq>
-  FA_DEVICE void step(Walk& walk) {
+  FA_DEVICE void step(const Job& job, Walk& walk) {
     const int stage = q_.wait();
-    Weights ds = start_dv(walk, stage);
+    Weights ds = start_dv(job, walk, stage);
     if constexpr (C::kFused) dq_.share(ds);
     if constexpr (WithPreviousDq) {
       Accumulator<64> dq;
@@ -88,7 +135,7 @@ class KeysConsumer {
   }
 
   // Computes P and dS, starts dV += P dO, and returns dS.
-  FA_DEVICE Weights start_dv(const Walk& walk, int stage) {
+  FA_DEVICE Weights start_dv(const Job& job, const Walk& walk, int stage) {
     const Problem& p = params_.problem;
     const int first = walk.place().position, own = 64 * index_ + walk.unforeseen_zero();
     dout_.wait();
@@ -97,8 +144,11 @@ class KeysConsumer {
     const ColumnStats lse(tiles_.lse[stage]);
     start_product<T, C::kHeadDim>(scores, rows(tiles_.k[k_.stage()], own), rows(tiles_.q[stage]));
     start_adding<T, C::kValueDim>(grads, rows(tiles_.v[0], own), rows(tiles_.dout[stage]));
+    KeyBias<kQueries> bias;
+    if constexpr (C::kBiased) bias.prepare(p, job, walk.place(), job.first + 64 * index_);
     if constexpr (!C::kModified) {
       finish<1>(scores);
+      if constexpr (C::kBiased) bias.add_alibi(p, scores, first);
       to_weights(p, scores, mask_, first, lse);
     }
     const auto start = [&] {
@@ -107,7 +157,9 @@ class KeysConsumer {
     if constexpr (C::kEarlyDv) start();
     finish<C::kEarlyDv ? 1 : 0>(scores, grads);
     if (walk.last()) v_.release();
+    if constexpr (C::kBiased) bias.drop_gradients(p, grads, tiles_.minus_delta[stage]);
     to_score_gradients<C::kModified>(p, scores, grads, mask_, first, lse);
+    if constexpr (C::kBiased) bias.drop_weights(p, scores);
     Weights ds = to_operand<T>(grads);
     if constexpr (!C::kEarlyDv) {
       fence_registers(ds);
@@ -137,7 +189,7 @@ class KeysConsumer {
 
 template <class V, bool Fused>
 struct BackwardKeys : V {
-  static constexpr KeysTile kTile = keys_tile(V::kHeadDim, V::kModified, Fused);
+  static constexpr KeysTile kTile = keys_tile(V::kHeadDim, V::kModified || V::kBiased, Fused);
   static constexpr int kQueries = kTile.queries, kKeys = 128, kThreads = 384;
   static constexpr int kStages = kTile.stages, kKStages = kTile.k_stages;
   static constexpr bool kFused = Fused, kEarlyDv = kTile.early_dv;
@@ -150,7 +202,7 @@ struct BackwardKeys : V {
                                       NoDq>::Storage {
     Tiles tiles;
 
-    FA_DEVICE void initialise() { tiles.initialise(Tiles::kConsumerWarps); }
+    FA_DEVICE void initialise() { tiles.initialise(Tiles::kConsumerWarps, Fused); }
   };
 
   static FA_DEVICE void compute(const BackwardParams& params, Storage& shared, int index) {

@@ -3,15 +3,23 @@
 #pragma once
 
 #include "hopper/wgmma.cuh"
-#include "shared/scores.cuh"
+#include "shared/gradient.cuh"
 
 namespace fa::hopper {
 
 template <int N, class Lse>
-FA_DEVICE void exponentiate(Accumulator<N>& scores, float scale, const RowMask& mask, int first,
-                            const Lse& lse) {
-  mask.apply(scores, first);
-  scores.each([&](float& x, int r, int c) { x = fast_exp2(fmaf(x, scale, -lse(r, c))); });
+FA_DEVICE void mask_and_exponentiate(Accumulator<N>& scores, float scale, const RowMask& mask,
+                                     int first, const Lse& lse) {
+  if (!__all_sync(kAllLanes, mask.sees_all(first, N) && !lse.clamps())) {
+    mask.hide(scores, first);
+    // The clamp works in place, since a second copy of the exponentials would cost registers.
+    if (__any_sync(kAllLanes, lse.clamps())) {
+      scores.each([&](float& x, int r, int c) { x = min_or_nan(x * scale, lse(r, c)); });
+      scale = 1;
+      order_memory();
+    }
+  }
+  exponentiate<false>(scores, scale, lse);
   fence_registers(scores);
 }
 
@@ -19,7 +27,7 @@ FA_DEVICE void exponentiate(Accumulator<N>& scores, float scale, const RowMask& 
 template <int N, class Lse>
 FA_DEVICE void to_weights(const Problem& p, Accumulator<N>& scores, const RowMask& mask, int first,
                           const Lse& lse) {
-  exponentiate(scores, p.scale * kLog2e, mask, first, lse);
+  mask_and_exponentiate(scores, p.scale * kLog2e, mask, first, lse);
 }
 
 // From dO V^T - delta to dS, less the scale. `scores` are weights by now; under a softcap they are
@@ -33,7 +41,7 @@ FA_DEVICE void to_score_gradients(const Problem& p, Accumulator<N>& scores, Accu
       x = fast_tanh(x * cap.inner);
       grads(r, c) *= 1 - x * x;
     });
-    exponentiate(scores, cap.outer, mask, first, lse);
+    mask_and_exponentiate(scores, cap.outer, mask, first, lse);
   }
   grads.each([&](float& x, int r, int c) { x *= scores(r, c); });
 }
@@ -52,6 +60,8 @@ class ColumnStats {
     const float2 pair = c / 2 < kEarlyPairs ? early_[c / 2 % kEarlyPairs] : own_[c / 2 * 4];
     return c % 2 ? pair.y : pair.x;
   }
+
+  FA_DEVICE bool clamps() const { return has_clamp_bit(early_[0].x); }
 
  private:
   static constexpr int kEarlyPairs = 8;  // all of 64 columns

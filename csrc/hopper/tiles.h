@@ -20,33 +20,29 @@ struct ForwardTile {
   bool ping_pong = true;  // consumers issue their products in a fixed order
 };
 
-// These sizes have a second, tall tile. Its third warpgroup hides more of the softmax and of the
-// work between jobs, but it wastes more at a ragged or causal edge.
-constexpr bool has_tall_tile(int dim) { return dim == 96 || dim == 128; }
+// Up to size 128 there is a second, tall tile. Its third warpgroup hides more of the softmax and of
+// the work between jobs, but it wastes more at a ragged or causal edge.
+constexpr bool has_tall_tile(int dim) { return dim <= 128; }
+
+// Its speed on each row, over that of the other tile.
+constexpr double tall_tile_speed(int dim, int folded_heads) {
+  return dim <= 64 ? 1.15 : dim <= 96 ? 1.07 : folded_heads >= 3 ? 1.07 : 0.99;
+}
 
 constexpr ForwardTile tall_forward_tile(int dim) {
   return {.warpgroups = 3,
-          .keys = dim <= 96 ? 96 : 128,
-          .stages = 2,
-          .q_stages = 1,
+          .keys = dim == 96 ? 96 : 128,
+          .stages = dim <= 64 ? 4 : 2,
+          .q_stages = dim <= 64 ? 2 : 1,
           .order = dim <= 96 ? Order::kPaired : Order::kSequential,
           .stages_output = true};
 }
 
 constexpr ForwardTile forward_tile(int dim, int value_dim) {
-  // Three warpgroups: at this size softmax, not the matrix product, is the limit.
-  if (dim <= 64) {
-    return {.warpgroups = 3,
-            .keys = 128,
-            .stages = 4,
-            .q_stages = 2,
-            .order = Order::kPaired,
-            .stages_output = true};
-  }
   if (dim <= 128) {
     return {.warpgroups = 2,
             .keys = 128,
-            .stages = 2,
+            .stages = dim <= 64 ? 4 : 2,
             .q_stages = 2,
             .order = Order::kOverlapped,
             .stages_output = true};
@@ -56,20 +52,16 @@ constexpr ForwardTile forward_tile(int dim, int value_dim) {
   return {.warpgroups = 2, .keys = dim <= 192 ? 112 : 80, .stages = 2, .q_stages = 1};
 }
 
-// The products take half as long, so the softmax is the limit up to size 128.
+// The products take half as long, so the softmax is the limit up to size 128. The order is
+// sequential, since each tile's P V needs the registers that the scores leave.
 constexpr ForwardTile fp8_forward_tile(int dim) {
-  if (dim <= 64)
-    return {.warpgroups = 3, .keys = 128, .stages = 2, .q_stages = 2, .order = Order::kPaired};
-  if (dim <= 128) {
-    return {.warpgroups = 3,
-            .keys = 128,
-            .stages = 3,
-            .q_stages = 2,
-            .order = Order::kSequential,
-            .stages_output = false,
-            .ping_pong = false};
-  }
-  return {.warpgroups = 2, .keys = 128, .stages = 2, .q_stages = 1};
+  return {.warpgroups = dim <= 128 ? 3 : 2,
+          .keys = 128,
+          .stages = dim <= 128 ? 3 : 2,
+          .q_stages = dim <= 128 ? 2 : 1,
+          .order = Order::kSequential,
+          .stages_output = false,
+          .ping_pong = dim > 128};
 }
 
 struct KeysTile {

@@ -21,14 +21,18 @@ FA_DEVICE void prefetch_maps(const Maps&... maps) {
   (cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&maps)), ...);
 }
 
-// The coordinates in a map of a span's row `first`.
+// The coordinates in a map of a span's row `first`. `head` counts from `first_head`, which is part
+// of the offset, so that a map of one GQA group ends where each group does.
 struct Place {
-  int row, low, high;
+  int row, head, low, high;
 
-  FA_DEVICE Place(const Tensor& tensor, const Span& span, int first) {
+  FA_DEVICE Place(const Tensor& tensor, const Span& span, int first, int own_head,
+                  int first_head = 0)
+      : head(own_head) {
     const int start = kMapExtent - span.length;
     const uint64_t offset = span.batch * uint64_t(tensor.batch_stride) +
-                            (span.start - start) * uint64_t(tensor.row_stride);
+                            (span.start - start) * uint64_t(tensor.row_stride) +
+                            first_head * uint64_t(tensor.head_stride);
     row = start + first;
     low = offset / 16 % kMapExtent;
     high = offset / 16 / kMapExtent;
@@ -37,27 +41,23 @@ struct Place {
 
 // Copies one box of rows to each panel of a tile, from `tile_row` on. For one lane.
 template <class T, class AnyTile>
-FA_DEVICE void copy_boxes(AnyTile& tile, int tile_row, uint64_t& barrier, Mapped from, Span span,
-                          int head, int first) {
-  const Place at(from.tensor, span, first);
+FA_DEVICE void copy_boxes(AnyTile& tile, int tile_row, uint64_t& barrier, const TensorMap& map,
+                          const Place& at) {
   FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
-    cute::SM90_TMA_LOAD_5D::copy(&from.map, &barrier,
-                                 uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                 tile.panels[panel] + tile_row * 128, panel * 128 / int(sizeof(T)),
-                                 at.row, head, at.low, at.high);
+    cute::SM90_TMA_LOAD_5D::copy(&map, &barrier, kEvictNormal, tile.panels[panel] + tile_row * 128,
+                                 panel * 128 / int(sizeof(T)), at.row, at.head, at.low, at.high);
   }
 }
 
-// Writes the ring's next tile to the rows of a span from `first`, and frees it.
+// Writes the pipeline's next tile to a place, and releases it.
 template <class T, class AnyTile, int Stages>
-FA_DEVICE void store(Consumer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped to, const Span& span,
-                     int head, int first) {
-  const Place at(to.tensor, span, first);
+FA_DEVICE void store(Consumer<Stages>& ring, AnyTile (&tiles)[Stages], const TensorMap& map,
+                     const Place& at) {
   const AnyTile& tile = tiles[ring.wait()];
   if (lane() == 0) {
     FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
-      cute::SM90_TMA_STORE_5D::copy(&to.map, tile.panels[panel], panel * 128 / int(sizeof(T)),
-                                    at.row, head, at.low, at.high);
+      cute::SM90_TMA_STORE_5D::copy(&map, tile.panels[panel], panel * 128 / int(sizeof(T)), at.row,
+                                    at.head, at.low, at.high);
     }
     cute::tma_store_arrive();
     cute::tma_store_wait<0>();
@@ -65,13 +65,20 @@ FA_DEVICE void store(Consumer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped to
   ring.release();
 }
 
-// Fills the ring's next tile with the rows of a span from `first`.
+// Fills the pipeline's next tile with a box of so many rows.
+template <class T, class AnyTile, int Stages>
+FA_DEVICE void load(Producer<Stages>& ring, AnyTile (&tiles)[Stages], const TensorMap& map,
+                    const Place& at, int rows = AnyTile::kRows) {
+  AnyTile& tile = tiles[ring.wait()];
+  uint64_t& barrier = ring.expect(rows * 128 * AnyTile::kPanels);
+  if (lane() == 0) copy_boxes<T>(tile, 0, barrier, map, at);
+}
+
+// The same, with the rows of a span from `first`.
 template <class T, class AnyTile, int Stages>
 FA_DEVICE void load(Producer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from, const Span& span,
                     int head, int first) {
-  AnyTile& tile = tiles[ring.wait()];
-  uint64_t& barrier = ring.expect(sizeof(AnyTile));
-  if (lane() == 0) copy_boxes<T>(tile, 0, barrier, from, span, head, first);
+  load<T>(ring, tiles, from.map, Place(from.tensor, span, first, head));
 }
 
 // The same, with one float for each row beside it.
@@ -82,22 +89,8 @@ FA_DEVICE void load(Producer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped fro
   const int stage = ring.wait();
   uint64_t& barrier = ring.expect(sizeof(AnyTile) + sizeof(floats[0]));
   if (lane() == 0) {
-    copy_boxes<T>(tiles[stage], 0, barrier, from, span, head, first);
+    copy_boxes<T>(tiles[stage], 0, barrier, from.map, Place(from.tensor, span, first, head));
     cute::SM90_BULK_COPY_G2S::copy(floats_from + first, &barrier, floats[stage], sizeof(floats[0]));
-  }
-}
-
-// The same from a paged cache. `box` divides the page, the tile and `first`; a lane copies a box.
-template <class T, class AnyTile, int Stages>
-FA_DEVICE void load_pages(Producer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from,
-                          const Cache& cache, int box, const Span& keys, int head, int first) {
-  AnyTile& tile = tiles[ring.wait()];
-  uint64_t& barrier = ring.expect(sizeof(AnyTile));
-  FA_ROLLED for (int row = lane() * box; row < AnyTile::kRows; row += 32 * box) {
-    const int left = keys.length - first - row;
-    const PagedRow place = left > 0 ? readable_page(cache, keys, first + row) : PagedRow{};
-    const Span page{place.page, 0, clamp(place.row + left, 0, cache.page_size.value)};
-    copy_boxes<T>(tile, row, barrier, from, page, head, place.row);
   }
 }
 
@@ -109,5 +102,8 @@ FA_DEVICE void start_reduction(float* to, const void* from, int bytes) {
       : "memory");
   cute::tma_store_arrive();
 }
+
+// Waits until this thread's reductions have reached global memory.
+FA_DEVICE void wait_for_reductions() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
 
 }  // namespace fa::hopper

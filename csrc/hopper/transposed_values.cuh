@@ -43,7 +43,7 @@ __global__ __launch_bounds__(C::kThreads) void transpose_ahead(
   }
   __syncthreads();
   pdl_wait_and_launch();
-  const Work work = find_work<C::kKeys>(params.schedule, p.keys, p.batch, blockIdx.x);
+  const Work work = find_work(params.schedule, p.keys, p.batch, blockIdx.x);
   if (!work.exists) return;
   const Sequence s = find_sequence(p, work.sequence);
   if (work.first >= s.k.length) return;
@@ -55,8 +55,9 @@ __global__ __launch_bounds__(C::kThreads) void transpose_ahead(
   fence_async_proxy();
   transposing.commit();
   if (warp() == 0) {
-    store<e4m3>(transposed, shared.to, {maps.out, params.transposed_v}, transposed_span<kDim>(p, s),
-                work.head, work.first / C::kKeys * kDim);
+    store<e4m3>(transposed, shared.to, maps.out,
+                Place(params.transposed_v, transposed_span<kDim>(p, s),
+                      work.first / C::kKeys * kDim, work.head));
   }
 }
 

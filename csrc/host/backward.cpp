@@ -22,7 +22,7 @@ int group_parts(const BackwardCall& call, const Entry& keys_kernel) {
   if (call.given.deterministic) return 1;
   const int64_t tiles =
       ceil_div(p.keys.rows, keys_kernel.keys) * int64_t{p.keys.offsets ? 1 : p.batch} * p.kv_heads;
-  const int wanted = (call.uneven() ? 2 : 1) * call.device.multiprocessors * 9 / 10;
+  const int wanted = (call.uneven() ? 2 : 1) * call.multiprocessors * 9 / 10;
   // Each part should still be long enough to repay its additions.
   const int most = std::min<int64_t>(p.group.value, int64_t{call.longest_q} * p.group.value / 1024);
   int parts = 1;
@@ -69,7 +69,8 @@ void plan_conversions(const BackwardCall& call, const BackwardParams& params, Pl
     const Schedule order = of_keys ? call.memory_order(p.keys, kStatsGranule, p.kv_heads)
                                    : call.memory_order(p.queries, kStatsGranule, p.heads);
     plan.launches.push_back({&support_kernel(Role::kConvert, call.needs.element), order.count,
-                             ConvertParams{p, order, of_keys, from, to, width, factor}});
+                             ConvertParams{p, order, of_keys, from, to, width, factor,
+                                           of_keys ? Sweep{} : params.scratch.sweep}});
   };
   convert(params.scratch.dq, params.dq, false, p.head_dim, p.scale);
   convert(params.scratch.dk, params.dk, true, p.head_dim, p.scale);

@@ -1,6 +1,7 @@
 #include "host/call.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "host/error.h"
 #include "host/validate.h"
@@ -72,7 +73,7 @@ int checked_count(int64_t count) {
   return int(count);
 }
 
-Call::Call(const fa_attention& call, const Device& gpu)
+Call::Call(const fa_attention& call, const Device& gpu, int64_t sm_margin)
     : attention(call),
       device(gpu),
       problem(to_problem(call)),
@@ -83,10 +84,12 @@ Call::Call(const fa_attention& call, const Device& gpu)
             .shared_bytes =
                 call.family == FA_PORTABLE_99K ? kSmallSharedBytes : gpu.shared_bytes_per_block},
       longest_q(hinted(call.max_q, problem.queries)),
-      longest_k(hinted(call.max_k, problem.keys)) {}
+      longest_k(hinted(call.max_k, problem.keys)),
+      multiprocessors(gpu.multiprocessors -
+                      int(std::clamp<int64_t>(sm_margin, 0, gpu.multiprocessors - 1))) {}
 
 ForwardCall::ForwardCall(const fa_forward_call& call, const Device& gpu)
-    : Call(call.attention, gpu), given(call) {
+    : Call(call.attention, gpu, call.sm_margin), given(call) {
   Cache& cache = problem.cache;
   cache.batch_index = call.batch_index;
   if (call.append) cache.appended = {int(call.append->rows), call.append->cu_seqlens};
@@ -105,18 +108,47 @@ bool Call::uneven() const {
          p.queries.offsets || p.keys.offsets || p.queries.used || p.keys.used;
 }
 
-int64_t Call::slots(const Axis& axis, int tile_rows, int fold) const {
-  if (axis.offsets) return first_slot(axis.rows * fold, problem.batch + 1, tile_rows);
-  return int64_t{problem.batch} * ceil_div(axis.rows * fold, tile_rows);
+double Call::typical_q() const {
+  const Axis& axis = problem.queries;
+  const double mean = std::min<double>(double(axis.rows) / problem.batch, longest_q);
+  return axis.offsets ? std::sqrt(mean * longest_q) : longest_q;
+}
+
+double Call::typical_k() const {
+  const Axis& axis = problem.keys;
+  const double mean = std::min<double>(double(axis.rows) / problem.batch, longest_k);
+  return axis.offsets && !problem.cache.page_table ? std::sqrt(mean * longest_k) : longest_k;
+}
+
+double Call::keys_seen() const {
+  const Window& window = problem.window;
+  double keys = typical_k();
+  if (window.right == 0) keys -= std::min(typical_q(), keys) / 2;
+  keys = std::min(keys, double(window.left) + window.right + 1);
+  return window.chunked ? std::min<double>(keys, window.chunk.value) : keys;
+}
+
+double Call::operations() const {
+  const Problem& p = problem;
+  const double positions = double(p.queries.rows) * (p.queries.offsets ? 1 : p.batch);
+  return 2 * positions * p.heads * keys_seen() * (p.head_dim + p.value_dim);
+}
+
+int64_t Call::slots(const Axis& axis, int tile_rows, int rows_per_position) const {
+  const int rows = axis.rows * rows_per_position;
+  if (axis.offsets) return first_slot(rows, problem.batch + 1, tile_rows);
+  return int64_t{problem.batch} * std::max(ceil_div(rows, tile_rows), 1);
 }
 
 Schedule Call::schedule(const Axis& axis, const Tiling& tiling) const {
   return {
-      .count = checked_count(slots(axis, tiling.rows, tiling.fold) * tiling.heads),
+      .count = checked_count(slots(axis, tiling.rows, tiling.rows_per_position) * tiling.heads),
+      .tile = Divisor(tiling.rows),
+      .rows_per_position = tiling.rows_per_position,
       .heads = Divisor(tiling.heads),
-      .fold = Divisor(tiling.fold),
       // Enough short tiles to fill the gaps that the long ones leave, and few enough for L2.
-      .tail_tiles = uneven() ? 3 * device.multiprocessors : 0,
+      .tail_tiles = uneven() ? 3 * multiprocessors : 0,
+      .interleaves = false,
       .reverse = tiling.reverse,
   };
 }

@@ -12,19 +12,26 @@ int checked_count(int64_t count);
 
 // How one axis is cut into work.
 struct Tiling {
-  int rows;      // of a tile
-  int heads;     // units of work on the same rows
-  int fold = 1;  // query heads folded into the rows
+  int rows;   // of a tile
+  int heads;  // units of work on the same rows
+  int rows_per_position = 1;
   bool reverse = false;
 };
 
 struct Call {
-  Call(const fa_attention& attention, const Device& device);
+  Call(const fa_attention& attention, const Device& device, int64_t sm_margin);
 
   // Whether tiles differ in how much work they are.
   bool uneven() const;
+  // Long sequences hold most of the work, so these lie above the mean.
+  double typical_q() const;
+  double typical_k() const;
+  // The keys that a typical query sees.
+  double keys_seen() const;
+  // Of one forward pass, by those estimates.
+  double operations() const;
   // Tile slots on an axis, for all sequences and one head.
-  int64_t slots(const Axis& axis, int tile_rows, int fold = 1) const;
+  int64_t slots(const Axis& axis, int tile_rows, int rows_per_position = 1) const;
   Schedule schedule(const Axis& axis, const Tiling& tiling) const;
   // All heads of a tile together, as they usually lie in memory.
   Schedule memory_order(const Axis& axis, int tile_rows, int heads) const;
@@ -34,17 +41,22 @@ struct Call {
   Problem problem;
   Needs needs;
   int longest_q, longest_k;  // by the caller's hints
+  int multiprocessors;       // less the caller's margin
 };
 
 struct ForwardCall : Call {
   ForwardCall(const fa_forward_call& call, const Device& device);
+
+  // Whether a sequence's output must have the same bits in any batch. The plan then depends on
+  // neither the batch nor the lengths.
+  bool invariant() const { return given.splits == 1; }
 
   const fa_forward_call& given;
 };
 
 struct BackwardCall : Call {
   BackwardCall(const fa_backward_call& call, const Device& device)
-      : Call(call.attention, device), given(call) {}
+      : Call(call.attention, device, call.sm_margin), given(call) {}
 
   const fa_backward_call& given;
 };

@@ -5,6 +5,20 @@
 #include "host/validate.h"
 
 namespace fa {
+namespace {
+
+constexpr int kMostParts = 128;
+
+// Splitting pays only for what fills the GPU a few times, so the partial results need no more.
+int64_t most_partial_rows(const ForwardCall& call) { return 3 * 128 * call.multiprocessors; }
+
+int64_t output_rows(const ForwardCall& call) {
+  const Problem& p = call.problem;
+  const int64_t positions = int64_t{p.batch} * call.longest_q;
+  return p.heads * (p.queries.offsets ? std::min<int64_t>(positions, p.queries.rows) : positions);
+}
+
+}  // namespace
 
 ForwardParams forward_params(const ForwardCall& call) {
   ForwardParams params{};
@@ -22,25 +36,33 @@ ForwardParams forward_params(const ForwardCall& call) {
   return params;
 }
 
+NewRows new_rows(const ForwardCall& call) {
+  const fa_append& given = *call.given.append;
+  const int bytes = element_bytes(call.attention.element);
+  NewRows rows{to_tensor(given.k, bytes), to_tensor(given.v, bytes)};
+  if (!given.rotary_cos) return rows;
+  rows.rotary = {.cos = given.rotary_cos,
+                 .sin = given.rotary_sin,
+                 .element = fa_element(given.rotary_element),
+                 .interleaved = given.rotary_interleaved != 0,
+                 .moves_queries = given.rotary_moves_queries != 0,
+                 .rows = int(std::min<int64_t>(given.rotary_rows, kMaxLength)),
+                 .dim = int(given.rotary_dim),
+                 .positions = given.rotary_positions};
+  return rows;
+}
+
 void plan_append(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   if (!call.given.append) return;
-  const fa_append& given = *call.given.append;
   const Problem& p = call.problem;
   const int bytes = element_bytes(call.attention.element);
   AppendParams append{};
   append.problem = p;
-  append.keys = call.schedule(p.cache.appended, {.rows = 1, .heads = 1});
-  append.k = to_tensor(given.k, bytes);
-  append.v = to_tensor(given.v, bytes);
-  if (given.rotary_cos) {
-    append.rotary = {.cos = given.rotary_cos,
-                     .sin = given.rotary_sin,
-                     .bf16 = given.rotary_element == FA_BF16,
-                     .interleaved = given.rotary_interleaved != 0,
-                     .moves_queries = given.rotary_moves_queries != 0,
-                     .rows = int(std::min<int64_t>(given.rotary_rows, kMaxLength)),
-                     .dim = int(given.rotary_dim),
-                     .positions = given.rotary_positions};
+  append.new_rows = new_rows(call);
+  if (p.cache.appended.rows > 0) {
+    append.keys = call.schedule(p.cache.appended, {.rows = 1, .heads = 1});
+  }
+  if (append.new_rows.rotary.cos) {
     append.queries = call.schedule(p.queries, {.rows = 1, .heads = 1});
     const int64_t head = p.head_dim * bytes, row = p.heads * head, entry = p.queries.rows * row;
     char* copy = plan.arena.take<char>(p.queries.offsets ? entry : p.batch * entry);
@@ -53,37 +75,73 @@ void plan_append(const ForwardCall& call, ForwardParams& params, Plan& plan) {
 bool decodes(const ForwardCall& call, int most_rows) {
   return call.longest_q * call.problem.group.value <= most_rows &&
          call.longest_k > call.longest_q && call.attention.dropout == 0 &&
-         call.attention.element != FA_E4M3;
+         call.attention.element != FA_E4M3 && !call.invariant();
 }
 
-void reserve_partials(const ForwardCall& call, int64_t automatic, ForwardParams& params,
+int visible_keys(const ForwardCall& call) {
+  const Window& window = call.problem.window;
+  // A query's diagonal is at most longest_q keys from the end, so only the left side limits this.
+  const int left = window.chunked ? std::min(window.left, window.chunk.value) : window.left;
+  return int(std::min<int64_t>(call.longest_k, int64_t{left} + call.longest_q));
+}
+
+void reserve_partials(const ForwardCall& call, int splits, int64_t rows, ForwardParams& params,
                       Plan& plan) {
-  const Problem& p = call.problem;
-  const int64_t wanted = call.given.splits > 0 ? call.given.splits : automatic;
   Partials& partials = params.partials;
-  // The merge kernel visits every row, and so cannot spare the unused ones.
-  partials.splits = p.queries.used ? 1 : int(std::clamp<int64_t>(wanted, 1, kMaxSplits));
-  if (partials.splits == 1) return;
-  partials.rows =
-      checked_count(int64_t{p.queries.offsets ? 1 : p.batch} * p.heads * p.queries.rows);
-  partials.out = plan.arena.take<float>(partials.splits * partials.rows * p.value_dim);
-  partials.lse = plan.arena.take<float>(partials.splits * partials.rows);
-  partials.counts = plan.arena.take<int>(partials.rows);
+  partials.rows = checked_count(rows);
+  partials.splits = plan.arena.take<Split>(splits + 3);
+  partials.out = plan.arena.take<float>(rows * call.problem.value_dim);
+  partials.lse = plan.arena.take<float>(rows);
 }
 
-int64_t splits_for_tiles(const ForwardCall& call, const Entry& kernel, int fold) {
+bool may_split(const ForwardCall& call) {
   const Problem& p = call.problem;
-  if (call.longest_k / 4 < call.longest_q) return 1;
-  const int64_t tiles =
-      int64_t{p.batch} * (p.heads / fold) * ceil_div(call.longest_q * fold, kernel.queries);
-  return std::min<int64_t>(call.device.multiprocessors / tiles, call.longest_k / (4 * kernel.keys));
+  if (p.batch > kMaxSplitBatch) return false;
+  if (call.given.splits > 0) return call.given.splits > 1;
+  if (visible_keys(call) < 1024 || p.window.left < 1024) return false;
+  // A packed batch may mix prefill and decode, unless its queries are its own keys.
+  if (p.queries.offsets) {
+    return p.cache.page_table || p.keys.used || !p.keys.offsets ||
+           p.keys.rows / 2 >= p.queries.rows;
+  }
+  if (call.longest_k / 4 < call.longest_q) return false;
+  const bool ragged = p.batch > 1 && (p.keys.used || p.keys.offsets);
+  return output_rows(call) <= most_partial_rows(call) / (ragged ? 1 : 4);
 }
 
-void plan_merge(const ForwardCall& call, const ForwardParams& params, Plan& plan) {
-  if (params.partials.splits == 1) return;
+void plan_splits(const ForwardCall& call, const Entry& kernel, int blocks, ForwardParams& params,
+                 Plan& plan) {
+  const int64_t whole = params.schedule.count;
+  const int64_t parts =
+      std::min<int64_t>({call.given.splits ? call.given.splits : kMostParts, kMostParts,
+                         ceil_div(visible_keys(call), kernel.keys),
+                         std::max<int64_t>(kMaxLength / std::max(whole, output_rows(call)), 1)});
+  const int forced = call.given.splits ? int(parts) : 0;
+  const int64_t rows = parts * output_rows(call);
+  reserve_partials(call, call.problem.batch,
+                   forced ? rows : std::min(rows, most_partial_rows(call)), params, plan);
+  // Queries that are mostly far fewer than the longest suggest decodes beside a prefill.
+  const Axis& queries = call.problem.queries;
+  params.schedule.interleaves =
+      queries.offsets && queries.rows / call.problem.batch < call.longest_q / 4;
+  params.schedule.count =
+      checked_count(forced ? whole * parts : std::min(whole * parts, whole + 8 * blocks));
+  plan.launches.push_back(
+      {&support_kernel(Role::kSplit), 1,
+       SplitParams{call.problem, params.schedule, params.partials, kernel.keys, blocks, forced}});
+}
+
+void plan_merge(const ForwardCall& call, ForwardParams params, Plan& plan) {
+  if (!params.partials.splits) return;
+  const Problem& p = call.problem;
+  const int splits = params.shares.count ? params.shares.count : p.batch;
   const fa_element element = call.needs.element;
   const Entry& merge = support_kernel(Role::kMerge, element == FA_E4M3 ? FA_BF16 : element);
-  plan.launches.push_back({&merge, int(ceil_div(params.partials.rows, merge.queries)), params});
+  // Most sequences of a large batch are whole, and their blocks end at once.
+  const int64_t wanted = ceil_div(int64_t{call.longest_q} * p.heads, merge.queries);
+  const int blocks = int(std::min<int64_t>(wanted, std::max(4, 1024 / splits)));
+  params.schedule.heads = Divisor(blocks);
+  plan.launches.push_back({&merge, checked_count(int64_t{blocks} * splits), params});
 }
 
 }  // namespace fa

@@ -7,17 +7,22 @@ namespace fa {
 
 ForwardParams forward_params(const ForwardCall& call);
 
+NewRows new_rows(const ForwardCall& call);
 // If the call appends, launches that. With RoPE, `params` then reads a rotated copy of q.
 void plan_append(const ForwardCall& call, ForwardParams& params, Plan& plan);
 
 // Whether a few queries meet more keys: at most so many rows for each KV head.
 bool decodes(const ForwardCall& call, int most_rows);
+// The most keys that one sequence's queries can see.
+int visible_keys(const ForwardCall& call);
 
-// Makes room for so many parts, or for those that the caller asks for.
-void reserve_partials(const ForwardCall& call, int64_t automatic, ForwardParams& params,
+void reserve_partials(const ForwardCall& call, int splits, int64_t rows, ForwardParams& params,
                       Plan& plan);
-// Splits only what leaves SMs idle: few queries against many keys.
-int64_t splits_for_tiles(const ForwardCall& call, const Entry& kernel, int fold);
-void plan_merge(const ForwardCall& call, const ForwardParams& params, Plan& plan);
+// Whether the keys of a kernel with tiles of queries may be worth splitting.
+bool may_split(const ForwardCall& call);
+// Launches the kernel that splits them for params.schedule, of which so many blocks run at once.
+void plan_splits(const ForwardCall& call, const Entry& kernel, int blocks, ForwardParams& params,
+                 Plan& plan);
+void plan_merge(const ForwardCall& call, ForwardParams params, Plan& plan);
 
 }  // namespace fa

@@ -32,7 +32,8 @@ class Arena {
 struct Launch {
   const Entry* kernel;
   int blocks;
-  std::variant<int*, ForwardParams, AppendParams, BackwardParams, ConvertParams> params;
+  std::variant<int*, ForwardParams, AppendParams, SplitParams, BackwardParams, ConvertParams>
+      params;
   std::optional<MapShapes> maps = std::nullopt;
   bool pdl = true;  // whether it may start before the launch before it ends
 };

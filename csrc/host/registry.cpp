@@ -23,6 +23,7 @@ std::string name_of(const Kernel& kernel) {
                      kElementNames[kernel.element] + "_d" + to_string(kernel.head_dim);
   if (kernel.value_dim != kernel.head_dim) name += 'v' + to_string(kernel.value_dim);
   if (kernel.modified) name += "_modified";
+  if (kernel.biased) name += "_biased";
   return name + '_' + to_string(kernel.queries) + 'x' + to_string(kernel.keys);
 }
 
@@ -71,12 +72,13 @@ std::string kernel_names() {
 
 const Entry* try_kernel(Role role, const Needs& needs) {
   const auto rank = [&](const Entry& e) {
-    return std::tuple(e.modified == needs.modified, -e.value_dim, (e.queries > 128) == needs.tall,
+    return std::tuple(e.modified == needs.modified, -e.value_dim, e.queries == needs.queries,
                       e.shared_bytes);
   };
   const Entry* best = nullptr;
   for (const Entry& entry : entries(role, needs.element)) {
-    const bool fits = serves(entry, needs) && entry.shared_bytes <= needs.shared_bytes;
+    const bool fits = serves(entry, needs) && entry.biased == needs.biased &&
+                      entry.shared_bytes <= needs.shared_bytes;
     if (fits && (!best || rank(entry) > rank(*best))) best = &entry;
   }
   return best;

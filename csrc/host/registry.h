@@ -18,8 +18,9 @@ struct Needs {
   int dim_class;      // the smallest head size class that holds both sizes
   bool narrow_value;  // V fits the 128 columns of the 192/128 kernels
   bool modified;
-  int shared_bytes;   // at most
-  bool tall = false;  // prefer a tile of more than 128 queries
+  int shared_bytes;  // at most
+  int queries = 0;   // the rows of the preferred tile
+  bool biased = false;
 };
 
 std::string kernel_names();
@@ -31,6 +32,6 @@ const Entry& find_kernel(Role role, const Needs& needs);
 // Whether the build has such a kernel, or would have it but for a flag. A call then belongs to this
 // family, and is refused rather than handed to a slower one.
 bool is_targeted(Role role, const Needs& needs);
-const Entry& support_kernel(Role role, fa_element element);
+const Entry& support_kernel(Role role, fa_element element = FA_BF16);
 
 }  // namespace fa

@@ -56,7 +56,8 @@ void validate(const fa_append& append, const fa_attention& a) {
   if (!append.rotary_cos) return;
   require(append.rotary_sin && append.rotary_rows > 0,
           "rotary needs both tables, with at least one row");
-  require(within(append.rotary_element, FA_FP16, FA_BF16), "rotary tables must be fp16 or bf16");
+  require(within(append.rotary_element, FA_FP16, FA_BF16) || append.rotary_element == FA_FP32,
+          "rotary tables must be fp16, bf16 or fp32");
   require(within(append.rotary_dim, 0, a.head_dim) && append.rotary_dim % 2 == 0,
           "rotary_dim must be even, and at most the head size");
 }

@@ -22,7 +22,7 @@
 extern "C" {
 #endif
 
-#define FA_ABI_VERSION 1
+#define FA_ABI_VERSION 2
 
 typedef enum {
   FA_OK = 0,
@@ -33,7 +33,7 @@ typedef enum {
   FA_CUDA_ERROR = 5
 } fa_status;
 
-typedef enum { FA_FP16 = 0, FA_BF16 = 1, FA_E4M3 = 2 } fa_element;
+typedef enum { FA_FP16 = 0, FA_BF16 = 1, FA_E4M3 = 2, FA_FP32 = 3 } fa_element;
 
 typedef enum { FA_AUTO = 0, FA_HOPPER = 1, FA_PORTABLE = 2, FA_PORTABLE_99K = 3 } fa_family;
 
@@ -56,10 +56,11 @@ typedef struct {
   int64_t q_rows;              /* extent of q's row axis: the length, or the packed total */
   int64_t k_rows;              /* the same for k and v, or the page size */
   int64_t k_batches;           /* extent of their batch axis: batch, cache rows, pages; packed: 1 */
-  int64_t max_q, max_k;        /* longest lengths; tuning hints that never change a result */
+  int64_t max_q, max_k;        /* longest lengths; hints that only choose among kernels */
 
   /* (batch + 1) offsets of packed rows. Rows outside every sequence get zeros in out and in the
-   * gradients. With a page table, cu_seqlens_k gives only the lengths. */
+   * gradients. A tail of zeros or -1 stands for empty sequences. With a page table, cu_seqlens_k
+   * gives only the lengths. */
   const int32_t *cu_seqlens_q, *cu_seqlens_k;
   /* (batch) rows in use of each sequence; seqused_k counts the left pad, and not the rows that
    * this call appends. Rows that these three leave out are not written: the caller zeroes them. */
@@ -92,7 +93,7 @@ typedef struct {
   const int32_t* cu_seqlens; /* (batch + 1), if they are packed */
   /* Contiguous (rotary_rows, rotary_dim / 2) RoPE tables, for the new keys and a copy of q. */
   const void *rotary_cos, *rotary_sin;
-  int64_t rotary_element; /* FA_FP16 or FA_BF16 */
+  int64_t rotary_element; /* FA_FP16, FA_BF16 or FA_FP32 */
   int64_t rotary_rows, rotary_dim, rotary_interleaved;
   int64_t rotary_moves_queries;    /* 0: every query is rotated by its sequence's first position */
   const int32_t* rotary_positions; /* (batch) first positions; by default seqused_k */
@@ -104,16 +105,19 @@ typedef struct {
   int64_t batch_stride, head_stride;
 } fa_descale;
 
+/* `splits` is about how many parts the keys are split into, and 0 lets the library choose. With 1,
+ * a sequence's output has the same bits in any batch. */
 typedef struct {
   fa_attention attention;
   const float* sinks;         /* (heads) */
   double blind_lse;           /* the LSE of a row that sees no key and has no sink */
-  int64_t splits;             /* parts into which the keys are split; 0 lets the library choose */
+  int64_t splits;             /* see below */
   const int32_t* batch_index; /* (batch) cache row of each sequence */
   const int32_t* page_table;  /* (batch, pages_per_sequence) */
   int64_t page_table_stride, pages_per_sequence;
   const fa_append* append;   /* on the host */
   const fa_descale* descale; /* on the host: three, for q, k and v; FA_E4M3 only */
+  int64_t sm_margin;         /* multiprocessors that persistent kernels leave to others */
 } fa_forward_call;
 
 typedef struct {
@@ -122,6 +126,7 @@ typedef struct {
   const float* dlse; /* laid out as lse */
   float* delta;      /* laid out as lse; receives sum(dout * out) - dlse */
   int64_t deterministic;
+  int64_t sm_margin;
 } fa_backward_call;
 
 typedef struct {

@@ -39,15 +39,6 @@ struct BackwardKeys : V {
   };
 };
 
-template <class T, class AnyTile, int Columns>
-FA_DEVICE void store_fragment(AnyTile& tile, int row, int column,
-                              const Accumulator<Columns>& from) {
-  FA_UNROLL for (int i = 0; i < Columns / 4; ++i) {
-    tile.template at<uint32_t>(row + i % 2 * 8, 2 * column + i / 2 * 16, lane() / 4,
-                               lane() % 4 * 4) = to_pair<T>(from.x[2 * i], from.x[2 * i + 1]);
-  }
-}
-
 // Fills the tiles of P and dS for one head's queries from `first_query`.
 template <class C>
 FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage& shared, int stage,
@@ -71,9 +62,8 @@ FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage&
   FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
     ScoreModifier modifier;
     if constexpr (C::kModified) modifier = ScoreModifier(p, s, own[m]);
-    score_gradient<C::kModified>(p, scores[m], grads[m], stats[m], modifier, key, [&] {
-      if (at_edge) query_mask(Band(p, s), own[m]).hide(scores[m], key);
-    });
+    score_gradient<C::kModified>(p, scores[m], grads[m], stats[m], modifier, key, at_edge,
+                                 [&] { query_mask(Band(p, s), own[m]).hide(scores[m], key); });
     store_fragment<T>(shared.p, row + 16 * m, column, scores[m]);
     store_fragment<T>(shared.ds, row + 16 * m, column, grads[m]);
   }
@@ -103,7 +93,7 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
   auto& shared = shared_storage<typename C::Storage>();
   const Problem& p = params.problem;
 
-  const Work work = find_work<C::kKeys>(params.schedule, p.keys, p.batch, blockIdx.x);
+  const Work work = find_work(params.schedule, p.keys, p.batch, blockIdx.x);
   if (!work.exists) return;
   const Sequence s = find_sequence(p, work.sequence);
   if (work.first >= s.k.length) return;

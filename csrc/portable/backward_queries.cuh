@@ -31,7 +31,7 @@ __global__ __launch_bounds__(C::kThreads) void backward_queries(
   auto& shared = shared_storage<typename C::Storage>();
   const Problem& p = params.problem;
 
-  const Work work = find_work<C::kQueries>(params.schedule, p.queries, p.batch, blockIdx.x);
+  const Work work = find_work(params.schedule, p.queries, p.batch, blockIdx.x);
   if (!work.exists) return;
   const Sequence s = find_sequence(p, work.sequence);
   if (work.first >= s.q.length * p.group.value) return;
@@ -69,7 +69,7 @@ __global__ __launch_bounds__(C::kThreads) void backward_queries(
     fetch(shared.v, p.v, key + kKeys, p.value_dim);
     multiply_add<T, kDim>(scores, rows(shared.q, row), rows(shared.k));
     score_gradient<C::kModified>(p, scores[0], grads[0], stats, modifier, key,
-                                 [&] { mask.apply(scores[0], key); });
+                                 !mask.sees_all(key, kKeys), [&] { mask.hide(scores[0], key); });
     const OperandOf<T, kKeys> ds = to_operand<T>(grads[0]);
     multiply_add<T, kKeys>(dq, registers(&ds), columns(shared.k));
   }

@@ -1,10 +1,12 @@
 // Decode: a few query rows against many keys, which memory bandwidth alone should limit.
 //
-// A block takes 16 folded query rows and one part of the keys. Each warp streams its own keys
+// A block takes 16 folded query rows and one share of the keys. Each warp streams its own keys
 // through its own buffers, so the main loop has no block-wide barrier.
-#include "portable/load.cuh"
+#include "portable/decode_shares.cuh"
+#include "portable/decode_stream.cuh"
 #include "portable/mma.cuh"
 #include "portable/tiles.h"
+#include "shared/append.cuh"
 #include "shared/epilogue.cuh"
 #include "shared/instances.cuh"
 
@@ -26,52 +28,11 @@ struct Decode : V {
     Stage stages[kStages];
     Result result;
   };
-  struct Storage {
+  union Storage {
     PerWarp warps[kWarps];
+    int lengths[kMaxSharedBatch];
   };
 };
-
-struct Share {
-  int sequence;
-  Part part;
-};
-
-// Deals the parts out in proportion to the lengths, which only the device knows, so that one long
-// sequence in a ragged batch does not run alone. A slot that is left over gets no part.
-template <int FewestKeys>
-FA_DEVICE Share find_share(const ForwardParams& params, int slot) {
-  const Problem& p = params.problem;
-  const int splits = params.partials.splits;
-  const int first = p.queries.offsets ? -1 : 0, end = p.batch - first;
-  if (params.decode_shares == 0) return {first + slot / splits, {slot % splits, splits}};
-
-  const auto keys_of = [&](int index) {
-    const Sequence s = find_sequence(p, index);
-    return Band(p, s).keys_of(Range{0, s.q.length}).size();
-  };
-  float total = 0;
-  for (int index = first + lane(); index < end; index += 32) total += keys_of(index);
-  const float shares_per_key = __fdividef(params.decode_shares, fmaxf(sum_lanes<32>(total), 1));
-  for (int base = first; base < end; base += 32) {
-    int count = 0;
-    if (base + lane() < end) {
-      const int keys = keys_of(base + lane());
-      count = clamp(min(int(keys * shares_per_key + 0.01f), keys / FewestKeys), 1, splits);
-    }
-    int through = count;
-    FA_UNROLL for (int step = 1; step < 32; step *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, through, step);
-      if (lane() >= step) through += before;
-    }
-    if (const int owner = __ffs(__ballot_sync(kAllLanes, slot < through)) - 1; owner >= 0) {
-      return {base + owner,
-              {slot - __shfl_sync(kAllLanes, through - count, owner),
-               __shfl_sync(kAllLanes, count, owner)}};
-    }
-    slot -= __shfl_sync(kAllLanes, through, 31);
-  }
-  return {};
-}
 
 // Folds the results of all warps into warp 0's.
 template <class C>
@@ -103,31 +64,71 @@ FA_DEVICE void join_warps(typename C::Storage& shared, Accumulator<C::kHeadDim>&
   }
 }
 
+// Writes a sequence's new rows of one head to the cache. Several blocks may write the same values.
 template <class C>
-FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part part,
-                           const FoldedQueries& queries) {
+FA_DEVICE void append_rows(const ForwardParams& params, int sequence, int kv_head) {
+  const Problem& p = params.problem;
+  const Span span = room(p.cache.appended, sequence, p.batch);
+  const int vectors = new_vectors<typename C::Element>(p);
+  FA_ROLLED for (int i = threadIdx.x; i < span.length * vectors; i += C::kThreads) {
+    append_vector<typename C::Element>(p, params.new_rows, sequence, span, i / vectors, kv_head,
+                                       i % vectors);
+  }
+  __syncthreads();
+}
+
+// A warp loads Q with RoPE.
+template <class C, class AnyTile>
+FA_DEVICE void load_rotated_queries(AnyTile& tile, const ForwardParams& params, const Sequence& s,
+                                    const FoldedQueries& queries) {
+  constexpr int kVectors = C::kHeadDim / 8;
+  const Problem& p = params.problem;
+  const Rotary& rotary = params.new_rows.rotary;
+  const int64_t start = rotary_start(p, rotary, s.index);
+  FA_ROLLED for (int i = lane(); i < 16 * kVectors; i += 32) {
+    const int row = i / kVectors, byte = i % kVectors * 16, own = byte % AnyTile::kPanelBytes;
+    const auto [position, head] = queries[row];
+    tile.template at<uint4>(0, byte - own, row, own) =
+        position < s.q.length && byte < 2 * p.head_dim
+            ? load_rotated<typename C::Element>(s.q.row(p.q, position, head), byte, rotary,
+                                                rotary.dim, start + rotary.moves_queries * position)
+            : uint4{};
+  }
+}
+
+template <class C>
+FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, const Segment& segment,
+                           const FoldedQueries& queries, uint64_t policy) {
   using T = typename C::Element;
   constexpr int kDim = C::kHeadDim, kStages = C::kStages;
   auto& shared = shared_storage<typename C::Storage>();
   auto& stages = shared.warps[warp()].stages;
   const Problem& p = params.problem;
+  const Part part = segment.part;
   const Band band(p, s);
-  const TileRange tiles = TileRange::covering<16>(band.keys_of(queries.positions(0, 16)))
-                              .part<16>(part.index, part.count);
-  const int begin = tiles.begin + 16 * warp(), end = tiles.begin + 16 * tiles.count;
+  const Range keys = keys_in_reach(p, s);
+  const int first = keys.begin + segment.tiles.begin * C::kKeys, begin = first + 16 * warp();
+  const int end = min(keys.begin + segment.tiles.end * C::kKeys, keys.end);
 
-  const auto fetch = [&](int stage, int key) {
-    if (key < end) {
-      load_keys<32>(stages[stage].k, p.cache, p.k, s.k, queries.kv_head, key, p.head_dim);
-      load_keys<32>(stages[stage].v, p.cache, p.v, s.k, queries.kv_head, key, p.value_dim);
-    }
-    cp_async_fence();
-  };
+  KeyStream<decltype(C::Stage::k), C::kKeys> stream(params, s.k, queries.kv_head, begin, end,
+                                                    policy);
+  // A block appends if it reads new rows: after its first loads, unless those include them.
+  const int first_new = s.k.length - p.cache.appended.rows;
+  const bool appends = params.appends && (end > first_new || part.index + 1 == part.count);
+  const bool appends_first = first + (kStages - 1) * C::kKeys > first_new;
+  const bool rotates = params.appends && params.new_rows.rotary.cos;
+  if (appends && appends_first) [[unlikely]]
+    append_rows<C>(params, s.index, queries.kv_head);
   // Q passes through the stage that is filled last.
-  queries.load<32>(stages[kStages - 1].k, p.q, s.q, p.head_dim);
+  if (!rotates) queries.load<32>(stages[kStages - 1].k, p.q, s.q, p.head_dim);
   cp_async_fence();
-  FA_ROLLED for (int stage = 0; stage < kStages - 1; ++stage)
-      fetch(stage, begin + stage * C::kKeys);
+  FA_ROLLED for (int stage = 0; stage < kStages - 1; ++stage) {
+    stream.fetch(stages[stage].k, stages[stage].v);
+  }
+  if (rotates) [[unlikely]]
+    load_rotated_queries<C>(stages[kStages - 1].k, params, s, queries);
+  if (appends && !appends_first) [[unlikely]]
+    append_rows<C>(params, s.index, queries.kv_head);
 
   QueryRow own[2];
   queries.own_rows(own, 0);
@@ -143,14 +144,14 @@ FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part 
   int stage = 0, free_stage = kStages - 1;
   for (int key = begin; key < end; key += C::kKeys) {
     __syncwarp();
-    fetch(free_stage, key + (kStages - 1) * C::kKeys);
+    stream.fetch(stages[free_stage].k, stages[free_stage].v);
     cp_async_wait<kStages - 1>();
     __syncwarp();
     Accumulator<16> scores[1] = {};
     multiply_add<T, kDim>(scores, registers(&q), rows(stages[stage].k));
     modifier.apply(p, scores[0], key);
     mask.apply(scores[0], key);
-    softmax.update(scores[0], 1).apply(out[0]);
+    softmax.update(scores[0], Unscaled{}).apply(out[0]);
     const OperandOf<T, 16> weights = to_operand<T>(scores[0]);
     multiply_add<T, 16>(out, registers(&weights), columns(stages[stage].v));
     free_stage = stage;
@@ -163,23 +164,48 @@ FA_DEVICE void decode_rows(const ForwardParams& params, const Sequence& s, Part 
   __syncthreads();
 }
 
-// The grid is (slot, row tile, KV head), so that neighbours read neighbouring memory.
+// The whole grid writes the zeros of the rows that lie outside every packed sequence.
+FA_DEVICE void write_filler_rows(const ForwardParams& params, int filler) {
+  const Problem& p = params.problem;
+  const Span q = room(p.queries, filler, p.batch);
+  const int64_t vectors = p.value_dim / 8, count = vectors * p.heads * q.length;
+  for (int64_t i = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; i < count;
+       i += int64_t(gridDim.x) * blockDim.x) {
+    const int position = i / vectors / p.heads, head = i / vectors % p.heads;
+    reinterpret_cast<uint4*>(q.row(p.out, position, head))[i % vectors] = {};
+    if (p.lse && i % vectors == 0) p.lse[lse_index(p, q, position, head)] = params.blind_lse;
+  }
+}
+
+// The grid is (share, row tile, KV head), so that neighbours read neighbouring memory.
 template <class C>
-__global__ __launch_bounds__(C::kThreads) void decode(
-    const __grid_constant__ ForwardParams params) {
+// Room for three blocks keeps registers free, so that the merge can be resident early.
+__global__ __launch_bounds__(C::kThreads,
+                             3) void decode(const __grid_constant__ ForwardParams params) {
   describe_kernel<C, Role::kPortableDecode>();
   const Problem& p = params.problem;
   const Divisor& units = params.schedule.heads;
-  const int slot = units.divide(blockIdx.x), unit = blockIdx.x - slot * units.value;
+  const int index = units.divide(blockIdx.x), unit = blockIdx.x - index * units.value;
   pdl_wait_and_launch();
-  const Share share = find_share<2 * C::kKeys>(params, slot);
-  if (share.part.count == 0) return;
-  const Sequence s = find_sequence(p, share.sequence);
-  // The host sized the grid from a hint, so a block takes further row tiles if there are any.
-  const int step = units.value / p.kv_heads * 16;
-  for (int first = unit / p.kv_heads * 16; first < s.q.length * p.group.value; first += step) {
-    decode_rows<C>(params, s, share.part, {p.group, unit % p.kv_heads, first});
+  Share<C::kKeys> share(params, index, shared_storage<typename C::Storage>().lengths);
+  Split started{1};
+  while (!share.done()) {
+    const Sequence s = find_sequence(p, share.sequence());
+    const Segment segment = share.take(s);
+    const Part& part = segment.part;
+    if (part.count == 0) continue;
+    if (part.index == 0 && part.count > 1) started = {part.count, part.first_row, 0, s.index};
+    // The host sized the grid from a hint, so a block takes further row tiles if there are any.
+    const int step = units.value / p.kv_heads * 16;
+    for (int first = unit / p.kv_heads * 16; first < s.q.length * p.group.value; first += step) {
+      decode_rows<C>(params, s, segment, {p.group, unit % p.kv_heads, first}, share.policy());
+    }
   }
+  if (params.shares.count && unit == 0 && threadIdx.x == 0) {
+    split_of(params.partials, index) = started;
+  }
+  if (!p.queries.offsets) return;
+  FA_ROLLED for (int end = 0; end < 2; ++end) write_filler_rows(params, end ? p.batch : -1);
 }
 
 // Modifying scores costs nothing beside the loads, so one kernel serves both variants.

@@ -46,14 +46,14 @@ FA_DEVICE void load_rows(AnyTile& tile, const Tensor& from, const Span& span, in
   });
 }
 
-// Rows of K or V, which may be paged.
+// Rows of K or V, which may be paged. No page before the key `lowest` is read: it may be freed.
 template <int Threads, class AnyTile>
 FA_DEVICE void load_keys(AnyTile& tile, const Cache& cache, const Tensor& from, const Span& keys,
-                         int head, int first, int width) {
+                         int head, int first, int lowest, int width) {
   if (!cache.page_table) return load_rows<Threads>(tile, from, keys, head, first, width);
   load_tile<Threads>(tile, width, [&](int own, int further) {
     const int key = first + own + further;
-    const PagedRow place = readable_page(cache, keys, min(key, keys.length - 1));
+    const PagedRow place = readable_page(cache, keys, clamp(key, lowest, keys.length - 1));
     return SourceRow{from.at(place.page, place.row, head), key < keys.length};
   });
 }

@@ -1,7 +1,6 @@
 #include "portable/planner.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "host/backward.h"
 #include "host/forward.h"
@@ -9,34 +8,101 @@
 namespace fa::portable {
 namespace {
 
+// The smallest short tile that holds a typical sequence's keys; null if the build has none.
+const Entry* short_kernel(const Call& call, Role role) {
+  const double keys = call.typical_k();
+  Needs needs = call.needs;
+  needs.modified = false;
+  needs.queries = keys <= 16 ? 16 : keys <= 32 ? 32 : 64;
+  if (std::max(call.problem.head_dim, call.problem.value_dim) <= 32) needs.dim_class = 32;
+  return try_kernel(role, needs);
+}
+
+// The blocks of a kernel that fit on one SM, as far as shared memory goes.
+int resident_blocks(const Call& call, const Entry& kernel) {
+  return (call.needs.shared_bytes + 1024) / (kernel.shared_bytes + 1024);
+}
+
+// The decode kernel appends a few rows itself, unless one sequence might read another's.
+bool appends_in_decode(const ForwardCall& call) {
+  const Problem& p = call.problem;
+  const bool may_share_rows =
+      p.cache.page_table || p.cache.batch_index || !p.k.batch_stride || !p.v.batch_stride;
+  return call.given.append && p.cache.appended.rows <= 16 && !p.cache.appended.offsets &&
+         !p.queries.offsets && !p.queries.used && (p.batch == 1 || !may_share_rows);
+}
+
+// `units` blocks work on each share.
+Shares choose_shares(const ForwardCall& call, const Entry& kernel, int units) {
+  const Problem& p = call.problem;
+  const int most = std::min(ceil_div(visible_keys(call), 2 * kernel.keys), 128);  // for a sequence
+  const auto fixed = [&](int64_t parts) {
+    return Shares{0, Divisor(int(std::clamp<int64_t>(parts, 1, most)))};
+  };
+  if (p.batch > kMaxSharedBatch) return fixed(1);
+  if (call.given.splits > 1) return fixed(call.given.splits);
+  // One block on each SM saturates memory, and more streams are a little slower.
+  const int one_each = std::max(call.multiprocessors / units, 1);
+  const int resident = std::min(resident_blocks(call, kernel), 2) * call.multiprocessors / units;
+  if (most <= 2 || resident <= 1) return fixed(1);
+  if (p.batch == 1) return fixed(one_each);
+  // Short caches and windows cannot be far out of balance, and enough of them need no merge.
+  const int64_t bytes = int64_t{2} * visible_keys(call) * (p.head_dim + p.value_dim);
+  if (bytes <= 512 * 1024 && 3 * p.batch >= one_each) return fixed(1);
+  if (bytes <= 1024 * 1024 && p.batch <= one_each) return fixed(one_each / p.batch);
+  // A share that goes on to a second sequence stalls, unless another block on its SM hides that.
+  // Equal sequences avoid it if the number of shares is a multiple of theirs.
+  const auto aligned = [&](int shares) {
+    const int multiple = shares / p.batch * p.batch;
+    return 10 * multiple >= 9 * shares ? multiple : 0;
+  };
+  const int even = aligned(one_each)   ? aligned(one_each)
+                   : aligned(resident) ? aligned(resident)
+                                       : resident;
+  const int whole = std::clamp(resident - p.batch + 1, 0, one_each);
+  return {std::max(even, whole ? whole + p.batch - 1 : 0), {}, even, whole};
+}
+
 void plan_decode(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   const Problem& p = call.problem;
   Needs any_variant = call.needs;
   any_variant.modified = false;
   const Entry& kernel = find_kernel(Role::kPortableDecode, any_variant);
+  params.appends = appends_in_decode(call);
+  if (params.appends) {
+    params.new_rows = new_rows(call);
+  } else {
+    plan_append(call, params, plan);
+  }
   const int units = p.kv_heads * ceil_div(call.longest_q * p.group.value, kernel.queries);
-  // One block on each SM already saturates memory; more would only lengthen the merge.
-  const int shares = call.device.multiprocessors / units,
-            sequences = p.batch + (p.queries.offsets ? 2 : 0);
-
-  // Every block reads all lengths to find its share, which a very large batch would not repay.
-  const int automatic = p.batch > 256 ? 1 : std::min(shares, call.longest_k / (2 * kernel.keys));
-  const bool ragged = call.given.splits == 0 && p.batch > 1 && (p.keys.used || p.keys.offsets);
-  reserve_partials(call, ragged ? automatic : std::min(automatic, shares / p.batch), params, plan);
-  const int splits = params.partials.splits;
-  params.decode_shares = ragged && splits > 1 ? shares : 0;
+  Shares& shares = params.shares = choose_shares(call, kernel, units);
+  shares.longest_q = call.longest_q;
+  // Keys that are read once should not push out what other kernels have left in L2. A call that
+  // is much larger than L2 streams a little faster without that policy.
+  const int64_t tile_bytes = int64_t{2} * kernel.keys * p.kv_heads * (p.head_dim + p.value_dim);
+  if (units == p.kv_heads)
+    shares.most_evicted = int(int64_t{5} * call.device.l2_bytes / tile_bytes);
+  const int64_t count = shares.count ? shares.count : int64_t{p.batch} * shares.parts.value;
+  if (shares.count || shares.parts.value > 1) {
+    const int64_t rows = (shares.count ? 2 : 1) * count * shares.longest_q * p.heads;
+    reserve_partials(call, shares.count, rows, params, plan);
+  }
   params.schedule.heads = Divisor(units);
-  const int64_t slots = params.decode_shares ? shares + sequences : int64_t{sequences} * splits;
-  plan.add_main({&kernel, checked_count(slots * units), params});
+  plan.add_main({&kernel, checked_count(count * units), params});
 }
 
 void plan_tiles(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   const Problem& p = call.problem;
-  const Entry& kernel = find_kernel(Role::kPortableForward, call.needs);
-  reserve_partials(call, splits_for_tiles(call, kernel, p.group.value), params, plan);
-  const int units = checked_count(int64_t{p.kv_heads} * params.partials.splits);
-  params.schedule = call.schedule(p.queries, {kernel.queries, units, p.group.value, true});
-  params.key_alignment = p.cache.page_table ? std::gcd(p.keys.rows, kernel.keys & -kernel.keys) : 1;
+  const Entry& kernel = short_forward_pays(call) ? *short_kernel(call, Role::kPortableShort)
+                                                 : find_kernel(Role::kPortableForward, call.needs);
+  plan_append(call, params, plan);
+  params.schedule = call.schedule(p.queries, {kernel.queries, p.kv_heads, p.group.value, true});
+  params.key_alignment = call.attention.dropout > 0 ? 2 : 1;
+  if (may_split(call)) {
+    // The registers of an SM hold 256 of its threads.
+    const int resident = std::clamp(256 / kernel.threads, 1, resident_blocks(call, kernel));
+    plan_splits(call, kernel, resident * call.multiprocessors, params, plan);
+  }
   plan.add_main({&kernel, params.schedule.count, params});
 }
 
@@ -44,10 +110,21 @@ void plan_tiles(const ForwardCall& call, ForwardParams& params, Plan& plan) {
 
 Refusal check_device(const Device&) { return nullptr; }
 
+bool short_forward_pays(const ForwardCall& call) {
+  return call.typical_k() <= 64 && !call.invariant() && short_kernel(call, Role::kPortableShort);
+}
+
+// A block takes all queries of its keys, so those must be few, or the blocks many.
+bool short_backward_pays(const BackwardCall& call) {
+  const Problem& p = call.problem;
+  const bool parallel = call.typical_q() * p.group.value <= 256 ||
+                        int64_t{p.batch} * p.kv_heads >= 4 * call.multiprocessors;
+  return call.typical_k() <= 128 && parallel && short_kernel(call, Role::kPortableBackwardShort);
+}
+
 Refusal plan_forward(const ForwardCall& call, Plan& plan) {
   if (call.needs.element == FA_E4M3) return "have no FP8, which needs the hopper kernels";
   ForwardParams params = forward_params(call);
-  plan_append(call, params, plan);
   // The decode kernel reads K and V once for each 16 rows, so it serves only a few.
   decodes(call, 48) ? plan_decode(call, params, plan) : plan_tiles(call, params, plan);
   plan_merge(call, params, plan);
@@ -57,8 +134,14 @@ Refusal plan_forward(const ForwardCall& call, Plan& plan) {
 Refusal plan_backward(const BackwardCall& call, Plan& plan) {
   const Problem& p = call.problem;
   const bool deterministic = call.given.deterministic;
-  const Entry& keys = find_kernel(Role::kPortableBackwardKeys, call.needs);
   BackwardParams params = backward_params(call);
+  if (short_backward_pays(call)) {
+    const Entry& kernel = *short_kernel(call, Role::kPortableBackwardShort);
+    params.schedule = call.schedule(p.keys, {kernel.keys, p.kv_heads});
+    plan.add_main({&kernel, params.schedule.count, params});
+    return nullptr;
+  }
+  const Entry& keys = find_kernel(Role::kPortableBackwardKeys, call.needs);
   plan_preparation(call, keys, {!deterministic, group_parts(call, keys)}, params, plan);
   params.schedule = call.schedule(p.keys, {keys.keys, p.heads / params.members});
   plan.add_main({&keys, params.schedule.count, params});

@@ -6,6 +6,9 @@
 namespace fa::portable {
 
 Refusal check_device(const Device& device);
+// Whether the kernels for short sequences are the fastest, on any GPU.
+bool short_forward_pays(const ForwardCall& call);
+bool short_backward_pays(const BackwardCall& call);
 Refusal plan_forward(const ForwardCall& call, Plan& plan);
 Refusal plan_backward(const BackwardCall& call, Plan& plan);
 

@@ -2,21 +2,23 @@
 #pragma once
 
 #include "shared/gradient.cuh"
+#include "shared/tile.cuh"
 
 namespace fa::portable {
 
 // From Q K^T and dO V^T to the weights that multiplied V (less the dropout gain) and to dS (less
-// the scale), both in place. mask() hides scores.
-template <bool Modified, int Columns, class Mask>
+// the scale), both in place. At an edge, hide() masks the scores.
+template <bool Modified, int Columns, class Hide>
 FA_DEVICE void score_gradient(const Problem& p, Accumulator<Columns>& scores,
                               Accumulator<Columns>& grads, const RowStats& stats,
-                              const ScoreModifier& modifier, int first_key, Mask mask) {
+                              const ScoreModifier& modifier, int first_key, bool at_edge,
+                              Hide hide) {
   if constexpr (Modified) {
     Accumulator<Columns> derivatives;
     derivatives.fill(1);
     modifier.apply(p, scores, first_key, [&](int r, int c, float d) { derivatives(r, c) = d; });
-    mask();
-    scores.each([&](float& x, int r, int) { x = fast_exp2(x - stats.lse[r]); });
+    if (at_edge) hide();
+    exponentiate<true>(scores, 1, stats);
     const Accumulator<Columns> undropped = scores;
     modifier.drop(p, scores, first_key);
     grads.each([&](float& x, int r, int c) {
@@ -24,11 +26,23 @@ FA_DEVICE void score_gradient(const Problem& p, Accumulator<Columns>& scores,
       x = (kept * x - undropped(r, c) * stats.delta[r]) * derivatives(r, c);
     });
   } else {
-    mask();
-    scores.each([&](float& x, int r, int c) {
-      x = fast_exp2(fmaf(x, p.scale * kLog2e, -stats.lse[r]));
-      grads(r, c) = x * (grads(r, c) - stats.delta[r]);
-    });
+    if (at_edge || stats.clamps()) {
+      hide();
+      exponentiate<true>(scores, p.scale * kLog2e, stats);
+    } else {
+      exponentiate<false>(scores, p.scale * kLog2e, stats);
+    }
+    grads.each([&](float& x, int r, int c) { x = scores(r, c) * (x - stats.delta[r]); });
+  }
+}
+
+// Writes a warp's 16 rows of P or dS to a tile.
+template <class T, class AnyTile, int Columns>
+FA_DEVICE void store_fragment(AnyTile& tile, int row, int column,
+                              const Accumulator<Columns>& from) {
+  FA_UNROLL for (int i = 0; i < Columns / 4; ++i) {
+    tile.template at<uint32_t>(row + i % 2 * 8, 2 * column + i / 2 * 16, lane() / 4,
+                               lane() % 4 * 4) = to_pair<T>(from.x[2 * i], from.x[2 * i + 1]);
   }
 }
 

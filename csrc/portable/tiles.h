@@ -18,6 +18,17 @@ constexpr ForwardTile forward_tile(int dim, bool modified, bool small) {
   return {.queries = 128, .keys = small ? 32 : 96, .warps = 8};
 }
 
+// A short sequence fills one small tile, and many such blocks share an SM to hide their latency.
+// Up to size 128 these kernels exist, and for size 32 too.
+constexpr bool has_short_tiles(int dim) { return dim <= 128; }
+constexpr ForwardTile short_tile(int rows) {
+  return {.queries = rows, .keys = rows, .warps = rows / 16};
+}
+
+// The most that one of their threads may use, which sets how many blocks fit.
+constexpr int short_forward_registers(int dim) { return dim <= 32 ? 96 : dim <= 64 ? 128 : 168; }
+constexpr int short_backward_registers(int dim) { return dim <= 32 ? 128 : dim <= 64 ? 168 : 255; }
+
 struct DecodeTile {
   int warps, stages;
 };

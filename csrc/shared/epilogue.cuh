@@ -1,15 +1,16 @@
 // The epilogue of every forward kernel: normalise two rows, and write them in full or as a part.
 #pragma once
 
+#include "shared/schedule.cuh"
 #include "shared/scores.cuh"
 #include "shared/softmax.cuh"
 
 namespace fa {
 
-// Which of how many parts of the keys a result covers.
-struct Part {
-  int index, count;
-};
+FA_DEVICE int partial_row(const ForwardParams& params, const Sequence& s, Part part, QueryRow row) {
+  return part.first_row + (part.index * s.q.length + row.position) * params.problem.heads +
+         row.head;
+}
 
 template <int Columns>
 FA_DEVICE void store_partial_row(float* row, int width, const Accumulator<Columns>& from, int r,
@@ -31,7 +32,6 @@ class Epilogue {
   FA_DEVICE Epilogue(const ForwardParams& params, const Sequence& s, Part part,
                      const QueryRow (&rows)[2], const Softmax& softmax, float gain) {
     const Problem& p = params.problem;
-    const Partials& partials = params.partials;
     float sum[2], lse[2];
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       sum[r] = sum_lanes<4>(softmax.sum[r]);
@@ -58,36 +58,35 @@ class Epilogue {
     if (lane() % 4 >= 2 || row.position >= s.q.length) return;
     const float own_sum = second ? sum[1] : sum[0];
     const float own_lse = (second ? lse[1] : lse[0]) + __log2f(own_sum);
-    const int64_t index = lse_index(p, s.q, row.position, row.head);
-    if (partials.splits > 1 && part.index == 0) partials.counts[index] = part.count;
     if (part.count > 1) {
-      partials.lse[part.index * partials.rows + index] = own_lse;
+      params.partials.lse[partial_row(params, s, part, row)] = own_lse;
     } else if (p.lse) {
-      p.lse[index] = own_sum == 0 ? params.blind_lse : own_lse * (1 / kLog2e);
+      p.lse[lse_index(p, s.q, row.position, row.head)] =
+          own_sum == 0 ? params.blind_lse : own_lse * (1 / kLog2e);
     }
   }
 
   template <class T, int Columns>
-  FA_DEVICE void write(const ForwardParams& params, const Span& q, Part part,
+  FA_DEVICE void write(const ForwardParams& params, const Sequence& s, Part part,
                        const QueryRow (&rows)[2], const Accumulator<Columns>& out) const {
-    if (part.count > 1) return write_part(params, q, part, rows, out);
+    if (part.count > 1) return write_part(params, s, part, rows, out);
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       const auto [position, head] = rows[r];
-      store_row<T>(q.row(params.problem.out, position, head),
-                   position < q.length ? params.problem.value_dim : 0, out, r,
+      store_row<T>(s.q.row(params.problem.out, position, head),
+                   position < s.q.length ? params.problem.value_dim : 0, out, r,
                    normaliser.factor[r]);
     }
   }
 
   template <int Columns>
-  FA_DEVICE void write_part(const ForwardParams& params, const Span& q, Part part,
+  FA_DEVICE void write_part(const ForwardParams& params, const Sequence& s, Part part,
                             const QueryRow (&rows)[2], const Accumulator<Columns>& out) const {
-    const Problem& p = params.problem;
+    const int width = params.problem.value_dim;
     FA_UNROLL for (int r = 0; r < 2; ++r) {
-      const auto [position, head] = rows[r];
-      const int64_t place = part.index * params.partials.rows + lse_index(p, q, position, head);
-      store_partial_row(params.partials.out + place * p.value_dim,
-                        position < q.length ? p.value_dim : 0, out, r, normaliser.factor[r]);
+      if (rows[r].position >= s.q.length) continue;
+      store_partial_row(
+          params.partials.out + int64_t{partial_row(params, s, part, rows[r])} * width, width, out,
+          r, normaliser.factor[r]);
     }
   }
 
@@ -98,7 +97,7 @@ template <class T, int Columns>
 FA_DEVICE void write_output(const ForwardParams& params, const Sequence& s, Part part,
                             const QueryRow (&rows)[2], const Accumulator<Columns>& out,
                             const Softmax& softmax, float gain) {
-  Epilogue(params, s, part, rows, softmax, gain).write<T>(params, s.q, part, rows, out);
+  Epilogue(params, s, part, rows, softmax, gain).write<T>(params, s, part, rows, out);
 }
 
 }  // namespace fa

@@ -1,6 +1,8 @@
 // What the backward kernels of both families share: their scratch, and writing key gradients.
 #pragma once
 
+#include <cfloat>
+
 #include "shared/scores.cuh"
 
 namespace fa {
@@ -29,11 +31,42 @@ FA_DEVICE void add_pieces(float* pieces, int column, const Accumulator<Columns>&
   FA_UNROLL for (int i = 0; i < Columns / 2; ++i) atomicAdd(own + 32 * i, from.x[i]);
 }
 
+// The backward's weights are exp2(score - LSE). A huge LSE is rounded so coarsely that this may
+// overflow or vanish. Such an LSE is lowered by its rounding error, and its weights are clamped to
+// 1. To keep the clamp off the hot loop, the lowest bit of an LSE says whether its granule needs
+// it.
+FA_DEVICE bool is_huge(float lse) { return fabsf(lse) > 1 << 17 && lse != infinity(); }
+
+// From the forward's LSE to base 2; +inf for a row with no weights.
+FA_DEVICE float backward_lse(float natural) {
+  const float lse = natural == -infinity() ? infinity() : natural * kLog2e;
+  return is_huge(lse) ? lse - fabsf(lse) * 0x1p-21f : lse;
+}
+
+FA_DEVICE float with_clamp_bit(float lse, bool clamps) {
+  return __int_as_float(clamps ? __float_as_int(lse > FLT_MAX ? FLT_MAX : lse) | 1
+                               : __float_as_int(lse) & ~1);
+}
+
+FA_DEVICE bool has_clamp_bit(float lse) { return __float_as_int(lse) & 1; }
+
+// From products to weights. lse(r, c) is the LSE of a score's query.
+template <bool Clamps, int Columns, class Lse>
+FA_DEVICE void exponentiate(Accumulator<Columns>& scores, float scale, const Lse& lse) {
+  scores.each([&](float& x, int r, int c) {
+    x = fmaf(x, scale, -lse(r, c));
+    x = fast_exp2(Clamps ? min_or_nan(x, 0) : x);
+  });
+}
+
 // The LSE and delta of a thread's two query rows.
 struct RowStats {
   float lse[2], delta[2];
 
   RowStats() = default;
+
+  FA_DEVICE float operator()(int r, int) const { return lse[r]; }
+  FA_DEVICE bool clamps() const { return has_clamp_bit(lse[0]) || has_clamp_bit(lse[1]); }
 
   FA_DEVICE RowStats(const BackwardParams& params, const Sequence& s, const QueryRow (&rows)[2]) {
     FA_UNROLL for (int r = 0; r < 2; ++r) {
@@ -75,11 +108,12 @@ FA_DEVICE void write_key_rows(const BackwardParams& params, const Sequence& s, i
 
 template <class T, int Columns>
 FA_DEVICE void write_dq(const BackwardParams& params, const Span& q, const QueryRow (&rows)[2],
-                        const Accumulator<Columns>& dq) {
+                        const Accumulator<Columns>& dq, int column = 0) {
   FA_UNROLL for (int r = 0; r < 2; ++r) {
     const auto [position, head] = rows[r];
-    store_row<T>(q.row(params.dq, position, head),
-                 position < q.length ? params.problem.head_dim : 0, dq, r, params.problem.scale);
+    store_row<T>(q.row(params.dq, position, head) + column * sizeof(T),
+                 position < q.length ? params.problem.head_dim - column : 0, dq, r,
+                 params.problem.scale);
   }
 }
 

@@ -16,7 +16,13 @@ template <class T, int HeadDim, int ValueDim, bool Modified>
 struct Variant {
   using Element = T;
   static constexpr int kHeadDim = HeadDim, kValueDim = ValueDim;
-  static constexpr bool kModified = Modified;
+  static constexpr bool kModified = Modified, kBiased = false;
+};
+
+// The Hopper family has kernels of their own for ALiBi and dropout, without a softcap.
+template <class V>
+struct Biased : V {
+  static constexpr bool kBiased = true;
 };
 
 // A kernel without a head size class, and without dynamic shared memory.
@@ -35,12 +41,13 @@ FA_DEVICE void describe_kernel() {
   static_assert(sizeof(Storage) <= 227 * 1024, "No GPU has more shared memory.");
   asm volatile(
       "// fa_kernel {.role = Role(%0), .element = fa_element(%1), .head_dim = %2, .value_dim = %3, "
-      ".modified = %4, .threads = %5, .shared_bytes = %6, .queries = %7, .keys = %8}"
+      ".modified = %4, .threads = %5, .shared_bytes = %6, .queries = %7, .keys = %8, "
+      ".biased = %9}"
       :
       : "n"(int(kRole)), "n"(int(kElementId<typename Config::Element>)), "n"(Config::kHeadDim),
         "n"(Config::kValueDim), "n"(int(Config::kModified)), "n"(Config::kThreads),
         "n"(std::is_empty_v<Storage> ? 0 : int(sizeof(Storage))), "n"(Config::kQueries),
-        "n"(Config::kKeys));
+        "n"(Config::kKeys), "n"(int(Config::kBiased)));
 }
 
 // Naming a kernel in host code makes nvcc compile it. That code itself is never built or run.
@@ -54,6 +61,11 @@ FA_DEVICE Storage& shared_storage() {
 }
 
 #ifdef FA_HEAD_DIM
+// Whether this compilation adds Biased<V> to the variant V.
+template <class V>
+inline constexpr bool kHasBiased =
+    FA_BIASED && !V::kModified && !V::kBiased && sizeof(typename V::Element) == 2;
+
 // Calls Kernels<Variant>::add() for each variant of this compilation.
 template <template <class> class Kernels, class... Elements>
 static bool add_variants_of() {

@@ -9,9 +9,11 @@ namespace fa {
 // call cannot do without it. That is how a refusal finds the build flag that left the kernel out.
 #define FA_ROLES(X)                                                                       \
   X(kPortableForward, "portable_forward")                                                 \
+  X(kPortableShort, "portable_forward_short")                                             \
   X(kPortableDecode, "portable_decode")                                                   \
   X(kPortableBackwardKeys, "portable_backward_keys") /* dK, dV, and dQ if it has a sum */ \
   X(kPortableBackwardQueries, "portable_backward_queries")                                \
+  X(kPortableBackwardShort, "portable_backward_short")                                    \
   X(kHopperForward, "hopper_forward")                                                     \
   X(kHopperTranspose, "hopper_transpose")                                                 \
   X(kHopperBackwardFused, "hopper_backward_fused") /* dK, dV and dQ */                    \
@@ -19,6 +21,7 @@ namespace fa {
   X(kHopperBackwardQueries, "hopper_backward_queries")                                    \
   X(kZeroCounter, "zero_counter")                                                         \
   X(kAppend, "append")                                                                    \
+  X(kSplit, "split")                                                                      \
   X(kMerge, "merge")                                                                      \
   X(kBackwardPrepare, "backward_prepare")                                                 \
   X(kConvert, "convert")
@@ -34,6 +37,7 @@ struct Kernel {
   bool modified;            // applies softcap; in the portable family, ALiBi and dropout too
   int threads, shared_bytes;
   int queries, keys;  // of one tile
+  bool biased;        // applies ALiBi and dropout, in the Hopper family
 };
 
 // The shared memory that a block can have on every supported GPU.

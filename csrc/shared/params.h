@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "flash_attn.h"
+
 #ifdef __CUDACC__
 #define FA_DEVICE __device__ __forceinline__
 #define FA_ANYWHERE __host__ __device__ __forceinline__
@@ -90,57 +92,125 @@ struct Problem {
 
 // The order in which blocks take the tiles of one axis: see schedule.cuh.
 struct Schedule {
-  int count;       // of work indices; with packed sequences, some name no tile
-  Divisor heads;   // units of work that share a tile's rows
-  Divisor fold;    // heads of a GQA group that are folded into the rows of one tile
-  int tail_tiles;  // about so many tiles at the end go longest first
-  bool reverse;    // whether a sequence's last tile is its longest
-  int* counter;    // zeroed; where persistent blocks draw indices. If null, they stride.
+  int count;              // of work indices; with packed sequences, some name no tile
+  Divisor tile;           // rows of a tile
+  int rows_per_position;  // more than one where the heads of a GQA group alternate in the rows
+  Divisor heads;          // units of work that share a tile's rows
+  int tail_tiles;         // about so many tiles at the end go longest first
+  bool interleaves;       // split work is taken from both ends, so that prefill and decode overlap
+  bool reverse;           // whether a sequence's last tile is its longest
+  int* counter;           // zeroed; where persistent blocks draw indices. If null, they stride.
+  bool draws_first;       // even a block's first index comes from the counter
 };
 
-inline constexpr int kMaxSplits = 128;
+// How a Hopper warpgroup's 64 rows hold a GQA group: the same few positions of one head after
+// another.
+struct Fold {
+  int heads;
+  Divisor positions;
+  int rows;  // heads x positions; the others are idle
+  // From one warpgroup to the next. They take further positions, or in decode further heads.
+  int position_step, head_step;
+  int chunk_heads;  // of all warpgroups together
+  Divisor chunks;   // that cover a group; the last may be smaller
+};
 
-// Split-K: results over parts of the keys, which the merge kernel joins. Rows are indexed as in the
-// LSE.
+// Where equal jobs would leave the last wave partly empty, the positions from `start` on get
+// smaller tiles, which run last.
+struct LastWave {
+  int start;
+  Schedule schedule;
+};
+
+// How one sequence's keys are split. Only the device knows the lengths, so it fills these in.
+struct Split {
+  int parts;
+  int first_row;    // of its partial results, which are ordered (part, position, head)
+  int first_index;  // of its work, in the kernels that have tiles of queries
+  int sequence;
+};
+
+// Split-K: results over parts of the keys, which the merge kernel joins.
 struct Partials {
-  int splits;  // at most; 1 means that the rest is unused
-  int64_t rows;
-  float* out;   // (splits, rows, value_dim)
-  float* lse;   // (splits, rows), in base 2
-  int* counts;  // (rows) parts in use; a row with one part was written in full
+  // For sequences -1 to batch + 1; null if nothing is split. In stream-K the decode kernel has
+  // one for each share instead, for the split sequence that starts there.
+  Split* splits;
+  int rows;
+  float* out;  // (rows, value_dim)
+  float* lse;  // (rows), in base 2
 };
+
+// How the decode kernel divides the keys of a batch: see portable/decode_shares.cuh.
+struct Shares {
+  int count;  // in the grid; 0 gives every sequence `parts` shares, whatever its length
+  Divisor parts;
+  int even;          // a long call is cut into so many equal shares
+  int whole;         // a short one into about so many, none of which spans two sequences
+  int most_evicted;  // up to so many tiles in all, K and V are evicted first from L2
+  int longest_q;     // the partial results have room for so many positions
+};
+
+// The kernels that split keys hold the lengths in shared memory, so larger batches stay whole.
+inline constexpr int kMaxSharedBatch = 4096, kMaxSplitBatch = 2560;
 
 struct Descale {
   const float* data;
   int64_t batch_stride, head_stride;
 };
 
-struct ForwardParams {
-  Problem problem;
-  Schedule schedule;
-  Partials partials;
-  int decode_shares;  // if positive, the decode kernel deals so many parts out by length
-  int key_alignment;  // of a job's first key; in a paged cache, also the rows of one TMA copy
-  const float* sinks;
-  float blind_lse;
-  Descale q_descale, k_descale, v_descale;
-  Tensor transposed_v;  // of FP8, if it is made ahead
-};
-
-inline constexpr int kTransposedKeys = 128;
-
 struct Rotary {
   const void *cos, *sin;
-  bool bf16, interleaved, moves_queries;
+  fa_element element;
+  bool interleaved, moves_queries;
   int rows, dim;
   const int* positions;
 };
 
+// Rows that a call appends to the cache.
+struct NewRows {
+  Tensor k, v;
+  Rotary rotary;
+};
+
+// L2 cache policies, as createpolicy encodes them and CuTe's CacheHintSm90 lists them.
+inline constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000;
+
+// As page_box: cp.async gathers the rows.
+inline constexpr int kGatheredPages = -1;
+
+struct ForwardParams {
+  Problem problem;
+  Schedule schedule;
+  LastWave last_wave;
+  Fold fold;
+  Partials partials;
+  Shares shares;
+  int key_alignment;  // of a job's first key
+  int page_box;       // rows of a page that one TMA copy takes
+  const float* sinks;
+  float blind_lse;
+  Descale q_descale, k_descale, v_descale;
+  Tensor transposed_v;  // of FP8, if it is made ahead
+  bool appends;         // whether the decode kernel appends `new_rows` itself
+  NewRows new_rows;
+};
+
+inline constexpr int kTransposedKeys = 128;
+
 struct AppendParams {
   Problem problem;
   Schedule keys, queries;
-  Tensor k, v, rotated_q;
-  Rotary rotary;
+  NewRows new_rows;
+  Tensor rotated_q;
+};
+
+struct SplitParams {
+  Problem problem;
+  Schedule schedule;  // of the attention kernel; its count is the most that the splits may make
+  Partials partials;
+  int tile_keys;
+  int blocks;        // that run at once
+  int forced_parts;  // 0 lets the kernel choose
 };
 
 // The backward's scratch pads each sequence to whole granules, so that tiles need no bounds.
@@ -155,17 +225,34 @@ struct Sum {
   bool vectors;  // a piece is ordered (lane, register) rather than (register, lane)
 };
 
+inline constexpr int kSliceGranules = 8;
+
+// The progress of hopper/dq_sweeper.cuh. The counters are one array, which prepare zeroes.
+struct Sweep {
+  int* next_slice;         // null if the kernel leaves dQ to prepare and convert
+  int *zeroed, *finished;  // for each unit
+  int* converted;          // for each block, its first granule that is left
+  int counters;
+  int prepared_units;
+  int jobs;                  // of a unit
+  Divisor heads, members;    // of a sequence, and of a unit
+  Divisor granules, slices;  // of a head; a slice is zeroed at a time
+  Divisor blocks;
+};
+
 struct Scratch {
   int64_t stats_rows;
-  float* lse;          // (heads, stats_rows), in base 2; +inf where a row has no weights
+  float* lse;          // (heads, stats_rows), as gradient.cuh encodes it
   float* minus_delta;  // (heads, stats_rows)
   Sum dq, dk, dv;
+  Sweep sweep;
   int* counters;  // two, which the first kernel zeroes for the schedules of later ones
 };
 
 struct BackwardParams {
   Problem problem;
   Schedule schedule;
+  Fold fold;
   Scratch scratch;
   int members;  // query heads that one key tile streams: its group, or a part of it
   Tensor dout, dq, dk, dv;
@@ -181,6 +268,7 @@ struct ConvertParams {
   Tensor to;
   int width;
   float factor;
+  Sweep sweep;
 };
 
 // The length of the row axis, and of the two offset axes, of every tensor map.
@@ -199,5 +287,8 @@ struct TensorMaps {
 // The first tile slot of sequence `index` (from -1), which starts at `row` of a packed axis.
 // Each sequence gets enough slots, and at most one too many, with no prefix sum.
 FA_ANYWHERE int first_slot(int row, int index, int tile) { return row / tile + index + 1; }
+FA_ANYWHERE int first_slot(int row, int index, const Divisor& tile) {
+  return tile.divide(row) + index + 1;
+}
 
 }  // namespace fa

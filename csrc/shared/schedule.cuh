@@ -9,10 +9,17 @@
 
 namespace fa {
 
+// Which of how many parts of a sequence's keys a result covers.
+struct Part {
+  int index = 0, count = 1;
+  int first_row = 0;  // as in Split
+};
+
 struct Work {
   int sequence, head;
-  int first;  // row of the tile; with folded heads, there are `fold` rows to a position
+  int first;  // row of the tile
   bool exists;
+  Part part;
 };
 
 // The sequence that owns a slot of a packed axis, by a 32-way search. The whole warp must call.
@@ -29,34 +36,73 @@ FA_DEVICE int owner_of_slot(int slot, int batch, FirstSlot first_slot_of) {
   return low;
 }
 
-template <int TileRows>
-FA_DEVICE Work find_work(const Schedule& schedule, const Axis& axis, int batch, int index) {
-  const int fold = schedule.fold.value;
-  int sequence = 0, heads = schedule.heads.value, rows = axis.rows;
-  if (axis.offsets) {
-    const auto first_slot_of = [&](int s) {
-      return first_slot(packed_start(axis, s, batch) * fold, s, TileRows);
-    };
-    sequence = owner_of_slot(schedule.heads.divide(index), batch, first_slot_of);
-    index -= first_slot_of(sequence) * heads;
-    rows = room(axis, sequence, batch).length;
-  } else {
-    heads *= batch;
-  }
-  const unsigned tiles = ceil_div(rows * fold, TileRows);
+// Tile `index` of so many for each of `heads`.
+FA_DEVICE Work order_tiles(const Schedule& schedule, unsigned tiles, int heads, int index) {
   if (unsigned(index) >= tiles * heads) return {};
-
   const unsigned tail = min(unsigned(heads), schedule.tail_tiles / tiles), body = heads - tail;
   const bool in_tail = index >= body * tiles;
   const unsigned n = in_tail ? index - body * tiles : index, d = in_tail ? tail : tiles;
   const int major = n / d, minor = n - major * d;
-  int head = in_tail ? body + minor : major, tile = in_tail ? major : minor;
-  if (schedule.reverse) tile = tiles - 1 - tile;
-  if (!axis.offsets) {
-    sequence = schedule.heads.divide(head);
-    head -= sequence * schedule.heads.value;
+  const int head = in_tail ? body + minor : major, tile = in_tail ? major : minor;
+  return {0, head, int(schedule.reverse ? tiles - 1 - tile : tile) * schedule.tile.value, true};
+}
+
+// An empty sequence has one tile too.
+FA_DEVICE int count_tiles(const Schedule& schedule, int positions) {
+  return schedule.tile.divide(max(positions * schedule.rows_per_position - 1, 0)) + 1;
+}
+
+FA_DEVICE Work find_work(const Schedule& schedule, const Axis& axis, int batch, int index) {
+  int sequence = 0, heads = schedule.heads.value, positions = axis.rows;
+  if (axis.offsets) {
+    const auto first_slot_of = [&](int s) {
+      return first_slot(packed_start(axis, s, batch) * schedule.rows_per_position, s,
+                        schedule.tile);
+    };
+    sequence = owner_of_slot(schedule.heads.divide(index), batch, first_slot_of);
+    index -= first_slot_of(sequence) * heads;
+    positions = room(axis, sequence, batch).length;
+  } else {
+    heads *= batch;
   }
-  return {sequence, head, tile * TileRows, true};
+  Work work = order_tiles(schedule, count_tiles(schedule, positions), heads, index);
+  work.sequence = axis.offsets ? sequence : schedule.heads.divide(work.head);
+  if (!axis.offsets) work.head -= work.sequence * schedule.heads.value;
+  return work;
+}
+
+FA_DEVICE Split& split_of(const Partials& partials, int sequence) {
+  return partials.splits[sequence + 1];
+}
+
+// A sequence's Split where the decode kernel gives each the same number of parts. One with more
+// queries than the caller's hint has no room for partial results.
+FA_DEVICE Split fixed_split(const ForwardParams& params, int sequence, int queries) {
+  const Shares& shares = params.shares;
+  const int parts = shares.parts.value, rows = shares.longest_q * params.problem.heads;
+  return {queries > shares.longest_q ? 1 : parts, sequence * parts * rows, 0, sequence};
+}
+
+// The work of a kernel with tiles of queries, whose keys support/split.cuh may have split.
+FA_DEVICE Work find_query_work(const Problem& p, const Axis& axis, const Schedule& schedule,
+                               const Partials& partials, int index) {
+  if (!partials.splits) return find_work(schedule, axis, p.batch, index);
+  if (schedule.interleaves) {
+    const int count = split_of(partials, p.batch + 1).first_index;
+    if (index >= count) return {};
+    index = index % 2 ? count - 1 - index / 2 : index / 2;
+  }
+  const int sequence =
+      owner_of_slot(index, p.batch, [&](int s) { return split_of(partials, s).first_index; });
+  const Split& split = split_of(partials, sequence);
+  const int parts = split.parts;
+  Work work = order_tiles(schedule, count_tiles(schedule, query_span(p, sequence).length),
+                          schedule.heads.value * parts, index - split.first_index);
+  // Heads are the inner axis, since their keys lie side by side in memory.
+  work.sequence = sequence;
+  work.part = {schedule.heads.divide(work.head), parts, split.first_row};
+  work.head -= work.part.index * schedule.heads.value;
+  return work;
 }
 
 }  // namespace fa

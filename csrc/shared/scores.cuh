@@ -1,6 +1,7 @@
 // What happens between a dot product and its softmax: scale, softcap, ALiBi; and dropout after it.
 #pragma once
 
+#include "shared/dropout.cuh"
 #include "shared/mask.cuh"
 
 namespace fa {
@@ -22,22 +23,35 @@ struct Softcap {
   }
 };
 
-// All that the "modified" portable kernels do to a thread's two rows, chosen at run time.
+// ALiBi, for scores or their transpose. `diagonal` is the column at which a row's bias is zero.
+template <int Columns>
+FA_DEVICE void subtract_distances(Accumulator<Columns>& scores, int first_column,
+                                  const int (&diagonal)[2], const float (&slope)[2]) {
+  const int own = first_column + fragment_column(0);
+  scores.each([&](float& x, int r, int c) {
+    x -= slope[r] * fabsf(float(own - diagonal[r]) + float(c / 2 * 8 + c % 2));
+  });
+}
+
+FA_DEVICE float alibi_slope(const Problem& p, int sequence, int head) {
+  const Modifiers& m = p.modifiers;
+  return m.alibi_slopes[clamp(sequence, 0, p.batch - 1) * m.alibi_batch_stride + head];
+}
+
+// Softcap, ALiBi and dropout for a thread's two rows, chosen at run time.
 class ScoreModifier {
  public:
   ScoreModifier() = default;
 
-  FA_DEVICE ScoreModifier(const Problem& p, const Sequence& s, const QueryRow (&rows)[2]) {
+  // `unit` is what a score of 1 amounts to where ALiBi is added.
+  FA_DEVICE ScoreModifier(const Problem& p, const Sequence& s, const QueryRow (&rows)[2],
+                          float unit = kLog2e) {
     const Modifiers& m = p.modifiers;
-    const int index = clamp(s.index, 0, p.batch - 1);
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       const auto [position, head] = rows[r];
       diagonal_[r] = Band(p, s).diagonal(position);
-      slope_[r] = m.alibi_slopes ? m.alibi_slopes[index * m.alibi_batch_stride + head] * kLog2e : 0;
-      stream_[r] = !m.rng_state
-                       ? 0
-                       : mix(mix(uint32_t(m.rng_state[0]) + uint32_t(index) * p.heads + head) ^
-                             mix(uint32_t(m.rng_state[1]) + position));
+      slope_[r] = m.alibi_slopes ? alibi_slope(p, s.index, head) * unit : 0;
+      stream_[r] = m.rng_state ? DropoutStream(p, s.index, head, position) : DropoutStream(0);
     }
   }
 
@@ -55,12 +69,7 @@ class ScoreModifier {
     } else {
       scores.each([&](float& x, int, int) { x *= p.scale * kLog2e; });
     }
-    if (p.modifiers.alibi_slopes) {
-      const int own = first_key + fragment_column(0);
-      scores.each([&](float& x, int r, int c) {
-        x -= slope_[r] * fabsf(float(own - diagonal_[r]) + float(c / 2 * 8 + c % 2));
-      });
-    }
+    add_alibi(p, scores, first_key);
   }
 
   template <int Columns>
@@ -68,28 +77,26 @@ class ScoreModifier {
     apply(p, scores, first_key, [](int, int, float) {});
   }
 
-  // Zeroes the dropped weights, by the rule in flash_attn.h. `first_key` is even.
+  template <int Columns>
+  FA_DEVICE void add_alibi(const Problem& p, Accumulator<Columns>& scores, int first_key) const {
+    if (p.modifiers.alibi_slopes) subtract_distances(scores, first_key, diagonal_, slope_);
+  }
+
+  // Zeroes what dropout drops. `first_key` is even.
   template <int Columns>
   FA_DEVICE void drop(const Problem& p, Accumulator<Columns>& weights, int first_key) const {
     if (!p.modifiers.rng_state) return;
-    const uint32_t first_pair = first_key / 2 + lane() % 4;
+    const uint32_t first_pair = unsigned(first_key) / 2 + lane() % 4;
     weights.each([&](float& x, int r, int c) {
-      const uint32_t bits = mix(stream_[r] ^ (first_pair + c / 2 * 4) * 0x9e3779b9u);
-      if ((c % 2 ? bits >> 16 : bits & 0xffff) < p.modifiers.dropout_threshold) x = 0;
+      const auto kept = stream_[r].keeps(p, first_pair + c / 2 * 4);
+      if (!(c % 2 ? kept.odd : kept.even)) x = 0;
     });
   }
 
  private:
-  // Chris Wellons' lowbias32.
-  static FA_DEVICE uint32_t mix(uint32_t x) {
-    x = (x ^ x >> 16) * 0x7feb352du;
-    x = (x ^ x >> 15) * 0x846ca68bu;
-    return x ^ x >> 16;
-  }
-
   int diagonal_[2];
   float slope_[2];
-  uint32_t stream_[2];
+  DropoutStream stream_[2];
 };
 
 }  // namespace fa

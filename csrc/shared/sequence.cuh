@@ -19,14 +19,34 @@ struct Span {
 // offset and after the last. They attend to nothing, so the ordinary path writes their zeros.
 FA_DEVICE bool is_filler(int index, int batch) { return unsigned(index) >= unsigned(batch); }
 
+// The last positive offset before `end`, or 0. Offsets may begin with zeros, then they are
+// positive, and a buffer of fixed size may end in zeros or -1.
+FA_DEVICE int last_positive_offset(const int* offsets, int end) {
+  int low = 0;
+  FA_ROLLED while (low < end && offsets[low] <= 0)++ low;
+  if (low == end) return 0;
+  FA_ROLLED while (end - low > 1) {
+    const int middle = (low + end) / 2;
+    const bool positive = offsets[middle] > 0;
+    low = positive ? middle : low;
+    end = positive ? end : middle;
+  }
+  return offsets[low];
+}
+
 FA_DEVICE int packed_start(const Axis& axis, int index, int batch) {
   if (index < 0) return 0;
-  return index > batch ? axis.rows : clamp(axis.offsets[index], 0, axis.rows);
+  if (index > batch) return axis.rows;
+  int offset = axis.offsets[index];
+  if (offset <= 0) [[unlikely]]
+    offset = last_positive_offset(axis.offsets, index);
+  return min(offset, axis.rows);
 }
 
 // The room that a sequence has on an axis, used or not.
 FA_DEVICE Span room(const Axis& axis, int index, int batch) {
-  if (!axis.offsets) return is_filler(index, batch) ? Span{} : Span{index, 0, axis.rows};
+  if (!axis.offsets) [[likely]]
+    return is_filler(index, batch) ? Span{} : Span{index, 0, axis.rows};
   const int start = packed_start(axis, index, batch);
   return {0, start, max(packed_start(axis, index + 1, batch) - start, 0)};
 }

@@ -36,51 +36,126 @@ FA_DEVICE float own_maximum_if_positive(const Accumulator<Columns>& scores, int 
   return __int_as_float(max(top[0], top[1]));
 }
 
+// Scores that are already in base 2.
+struct Unscaled {};
+
 struct Softmax {
   // A weight is exp2(score - max). Finite, so that a fully masked tile gives no NaN.
   float max[2] = {-FLT_MAX, -FLT_MAX};
   float sum[2] = {0, 0};  // over this thread's columns only
 
-  // Turns products into weights, with the true running maximum. The scale is positive. The largest
-  // weight is 2^Headroom, which keeps small ones from vanishing in a narrow type.
-  template <int Headroom = 0, int Columns>
+  // Turns products into weights, with the true running maximum. The scale is positive.
+  template <int Columns>
   FA_DEVICE RowFactors update(Accumulator<Columns>& scores, float scale) {
-    const RowFactors factors = raise_maxima<Headroom>(scores, scale);
+    const RowFactors factors = raise_to(scale_maxima(scores, row_maxima(scores), scale));
     exponentiate(scores, scale);
     return factors;
   }
 
-  // The same, but the maxima stay until a weight would pass 2^Ceiling; only then is moved(factors)
-  // called. Any reference point gives the same softmax, and after a row's first tile it seldom
-  // moves.
-  template <int Headroom, int Ceiling, int Columns, class Moved>
-  FA_DEVICE void update_lazily(Accumulator<Columns>& scores, float scale, Moved moved) {
-    bool stay = true;
-    FA_UNROLL for (int r = 0; r < 2; ++r) {
-      stay &= fmaxf(own_maximum_if_positive(scores, r), 0) * scale <= max[r] + Ceiling;
-    }
-    if (!__all_sync(kAllLanes, stay)) moved(raise_maxima<Headroom>(scores, scale));
+  template <int Columns>
+  FA_DEVICE RowFactors update(Accumulator<Columns>& scores, Unscaled) {
+    const RowFactors factors = raise_to(row_maxima(scores));
+    exponentiate(scores, 1);
+    return factors;
+  }
+
+  // The same for a row's first tile, which has nothing to correct. ScalesFirst spends a
+  // multiplication on each score, and saves the registers of the branch for huge ones.
+  template <bool ScalesFirst, int Columns>
+  FA_DEVICE void start(Accumulator<Columns>& scores, float scale) {
+    if (ScalesFirst) spend_scale(scores, scale);
+    const Maxima top =
+        ScalesFirst ? row_maxima(scores) : scale_maxima(scores, row_maxima(scores), scale);
+    FA_UNROLL for (int r = 0; r < 2; ++r) max[r] = fmaxf(top.of[r], -FLT_MAX), sum[r] = 0;
     exponentiate(scores, scale);
   }
 
+  // Like update, but the maxima stay until a weight would pass 16; only then is moved(factors)
+  // called. Any reference point gives the same softmax, and after a row's first tile it seldom
+  // moves.
+  template <int Columns, class Moved>
+  FA_DEVICE void update_lazily(Accumulator<Columns>& scores, float scale, Moved moved) {
+    bool stay = true;
+    FA_UNROLL for (int r = 0; r < 2; ++r) {
+      stay &= fmaxf(own_maximum_if_positive(scores, r), 0) * scale <= fminf(max[r] + 4, kHuge);
+    }
+    if (!__all_sync(kAllLanes, stay)) {
+      moved(raise_to(scale_maxima(scores, row_maxima(scores), scale)));
+    }
+    exponentiate(scores, scale);
+  }
+
+  // For FP8, whose range is narrow. The reference point follows each tile, down as well as up, so
+  // that a row's largest weight in it is 256. It never falls so far that a sum passes 2^41.
+  template <int Columns>
+  FA_DEVICE RowFactors update_by_tile(Accumulator<Columns>& scores, float scale) {
+    Maxima top;
+    FA_UNROLL for (int r = 0; r < 2; ++r) {
+      top.of[r] = __fmul_rn(max_lanes<4>(own_maximum_if_positive(scores, r)), scale);
+    }
+    // One test covers negative and huge maxima, since the sign bit makes a large unsigned integer.
+    const unsigned bits = ::max(__float_as_uint(top.of[0]), __float_as_uint(top.of[1]));
+    if (__any_sync(kAllLanes, bits > __float_as_uint(kHuge))) {
+      top = scale_maxima(scores, row_maxima(scores), scale);
+    }
+    // A lane's sum says how far the reference may fall. Its exponent field is enough.
+    FA_UNROLL for (int r = 0; r < 2; ++r) {
+      const float room = 167 - (__float_as_int(max_lanes<4>(sum[r])) >> 23);
+      top.of[r] = fmaxf(top.of[r] - 8, max[r] - room);
+    }
+    const RowFactors factors = move_to(top);
+    exponentiate(scores, scale);
+    return factors;
+  }
+
  private:
-  template <int Headroom, int Columns>
-  FA_DEVICE RowFactors raise_maxima(const Accumulator<Columns>& scores, float scale) {
+  // Up to here, rounding a scaled maximum changes it by at most 1/4.
+  static constexpr float kHuge = 1 << 22;
+
+  struct Maxima {
+    float of[2];
+  };
+
+  template <int Columns>
+  static FA_DEVICE Maxima row_maxima(const Accumulator<Columns>& scores) {
+    return {max_lanes<4>(own_maximum(scores, 0)), max_lanes<4>(own_maximum(scores, 1))};
+  }
+
+  // The exponent's fused multiply-add does not round its product, but a maximum is rounded. For
+  // huge scores the difference overflows, so they are scaled and rounded here, and `scale` is
+  // spent.
+  template <int Columns>
+  static FA_DEVICE Maxima scale_maxima(Accumulator<Columns>& scores, Maxima top, float& scale) {
+    top = {__fmul_rn(top.of[0], scale), __fmul_rn(top.of[1], scale)};
+    if (__any_sync(kAllLanes, fmaxf(fabsf(top.of[0]), fabsf(top.of[1])) > kHuge)) {
+      spend_scale(scores, scale);
+    }
+    return top;
+  }
+
+  template <int Columns>
+  static FA_DEVICE void spend_scale(Accumulator<Columns>& scores, float& scale) {
+    scores.each([&](float& x, int, int) { x = __fmul_rn(x, scale); });
+    scale = 1;
+  }
+
+  FA_DEVICE RowFactors raise_to(Maxima top) {
+    return move_to({fmaxf(max[0], top.of[0]), fmaxf(max[1], top.of[1])});
+  }
+
+  FA_DEVICE RowFactors move_to(Maxima top) {
     RowFactors factors;
     FA_UNROLL for (int r = 0; r < 2; ++r) {
-      float top = max_lanes<4>(own_maximum(scores, r)) * scale;
-      if constexpr (Headroom != 0) top -= Headroom;
-      top = fmaxf(max[r], top);
-      factors.factor[r] = fast_exp2(max[r] - top);
+      factors.factor[r] = fast_exp2(max[r] - top.of[r]);
       sum[r] *= factors.factor[r];
-      max[r] = top;
+      max[r] = top.of[r];
     }
     return factors;
   }
 
   template <int Columns>
   FA_DEVICE void exponentiate(Accumulator<Columns>& scores, float scale) {
-    scores.each([&](float& x, int r, int c) {
+    scores.each([&](float& x, int r, int) {
       x = fast_exp2(fmaf(x, scale, -max[r]));
       sum[r] += x;
     });

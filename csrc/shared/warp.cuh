@@ -32,12 +32,27 @@ FA_DEVICE Number sum_lanes(Number x) {
   return x;
 }
 
+// The sum over this lane and those before it.
+FA_DEVICE int sum_through_lane(int x) {
+  FA_UNROLL for (int step = 1; step < 32; step *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, x, step);
+    if (lane() >= step) x += before;
+  }
+  return x;
+}
+
 template <int Lanes>
 FA_DEVICE float max_lanes(float x) {
   FA_UNROLL for (int step = 1; step < Lanes; step *= 2) {
     x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
   }
   return x;
+}
+
+// Unlike fminf, this does not hide a NaN.
+FA_DEVICE float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 FA_DEVICE float fast_exp2(float x) {

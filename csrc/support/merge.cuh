@@ -4,64 +4,75 @@
 #include <cfloat>
 
 #include "shared/instances.cuh"
+#include "shared/schedule.cuh"
 
 namespace fa::support {
 
 inline constexpr int kMergeRows = 4;
 
+// Four columns of one row. Its parts are `stride` rows apart.
+struct MergedColumns {
+  float top = -FLT_MAX, sum = 0;
+  float4 total{};
+
+  FA_DEVICE MergedColumns(const Partials& partials, int width, int first_row, int stride, int parts,
+                          int column) {
+    constexpr int kInFlight = 16;
+    for (int first = 0; first < parts; first += kInFlight) {
+      float lse[kInFlight];
+      float4 x[kInFlight];
+      FA_UNROLL for (int i = 0; i < kInFlight; ++i) {
+        const int64_t row = first_row + (first + i) * stride;
+        const bool exists = first + i < parts;
+        lse[i] = exists ? partials.lse[row] : -infinity();
+        x[i] = exists ? *reinterpret_cast<float4*>(partials.out + row * width + column) : float4{};
+      }
+      float raised = top;
+      FA_UNROLL for (int i = 0; i < kInFlight; ++i) raised = fmaxf(raised, lse[i]);
+      const float shrink = fast_exp2(top - raised);
+      top = raised;
+      sum *= shrink;
+      total = {total.x * shrink, total.y * shrink, total.z * shrink, total.w * shrink};
+      FA_UNROLL for (int i = 0; i < kInFlight; ++i) {
+        const float w = fast_exp2(lse[i] - top);
+        sum += w;
+        total = {total.x + w * x[i].x, total.y + w * x[i].y, total.z + w * x[i].z,
+                 total.w + w * x[i].w};
+      }
+    }
+  }
+};
+
+// schedule.heads is the number of blocks for each Split.
 template <class T>
 __global__ __launch_bounds__(32 * kMergeRows,
                              4) void merge(const __grid_constant__ ForwardParams params) {
   describe_kernel<SupportKernel<T, 32 * kMergeRows, kMergeRows>, Role::kMerge>();
   const Problem& p = params.problem;
-  const Partials& partials = params.partials;
-  const int index = blockIdx.x * kMergeRows + warp();
-  const int position = index % p.queries.rows, unit = index / p.queries.rows;
-  char* row = p.out.at(unit / p.heads, position, unit % p.heads);
+  const Divisor& blocks = params.schedule.heads;
+  const int index = blocks.divide(blockIdx.x), block = blockIdx.x - index * blocks.value;
   pdl_wait_and_launch();
-  if (index >= partials.rows) return;
+  const Split split = params.shares.parts.value > 1
+                          ? fixed_split(params, index, query_span(p, index).length)
+                          : split_of(params.partials, index);
+  if (split.parts == 1) return;
+  const Span q = query_span(p, split.sequence);
 
-  // Loaded before the count is known, which takes one trip to memory off a decode step.
-  float lse[kMaxSplits / 32], top = -infinity(), sum = 0;
-  FA_UNROLL for (int i = 0; i < kMaxSplits / 32; ++i) {
-    lse[i] = partials.lse[min(32 * i + lane(), partials.splits - 1) * partials.rows + index];
-  }
-  const int count = min(partials.counts[index], partials.splits);
-  if (count <= 1) return;
-  FA_UNROLL for (int i = 0; i < kMaxSplits / 32; ++i) {
-    if (32 * i + lane() >= count) lse[i] = -infinity();
-    top = fmaxf(top, lse[i]);
-  }
-  top = fmaxf(max_lanes<32>(top), -FLT_MAX);
-  __shared__ float weights[kMergeRows][kMaxSplits];
-  float* own_weights = weights[warp()];
-  FA_UNROLL for (int i = 0; i < kMaxSplits / 32; ++i) {
-    sum += own_weights[32 * i + lane()] = fast_exp2(lse[i] - top);
-  }
-  sum = sum_lanes<32>(sum);
-  __syncwarp();
-  if (p.lse && lane() == 0) {
-    p.lse[index] = sum == 0 ? params.blind_lse : (top + __log2f(sum)) * (1 / kLog2e);
-  }
-
-  const float factor = sum == 0 ? 0 : 1 / sum;
-  for (int column = 4 * lane(); column < p.value_dim; column += 128) {
-    float4 total{};
-    constexpr int kInFlight = 16;
-    for (int first = 0; first < count; first += kInFlight) {
-      float4 x[kInFlight];
-      FA_UNROLL for (int i = 0; i < kInFlight; ++i) {
-        const float* part = partials.out + ((first + i) * partials.rows + index) * p.value_dim;
-        x[i] = first + i < count ? *reinterpret_cast<const float4*>(part + column) : float4{};
-      }
-      FA_UNROLL for (int i = 0; i < kInFlight; ++i) {
-        const float w = own_weights[first + i] * factor;
-        total = {total.x + w * x[i].x, total.y + w * x[i].y, total.z + w * x[i].z,
-                 total.w + w * x[i].w};
+  const int rows = q.length * p.heads;
+  for (int row = block * kMergeRows + warp(); row < rows; row += blocks.value * kMergeRows) {
+    const int position = row / p.heads, head = row % p.heads;
+    for (int column = 4 * lane(); column < p.value_dim; column += 128) {
+      const auto [top, sum, total] = MergedColumns(
+          params.partials, p.value_dim, split.first_row + row, rows, split.parts, column);
+      const float factor = sum == 0 ? 0 : __fdividef(1, sum);
+      *reinterpret_cast<uint2*>(q.row(p.out, position, head) + 2 * column) = {
+          to_pair<T>(total.x * factor, total.y * factor),
+          to_pair<T>(total.z * factor, total.w * factor)};
+      if (p.lse && column == 0) {
+        p.lse[lse_index(p, q, position, head)] =
+            sum == 0 ? params.blind_lse : (top + __log2f(sum)) * (1 / kLog2e);
       }
     }
-    *reinterpret_cast<uint2*>(row + 2 * column) = {to_pair<T>(total.x, total.y),
-                                                   to_pair<T>(total.z, total.w)};
   }
 }
 

@@ -21,7 +21,7 @@ FA_DEVICE void take_dots(const BackwardParams& params, const Span& q, int head, 
   const Problem& p = params.problem;
   const int own = threadIdx.x / 8;
   float sum[kRows] = {};
-  for (int at = lane() % 8; 8 * at < p.value_dim && first < q.length; at += 8) {
+  for (int at = lane() % 8; 8 * at < p.value_dim; at += 8) {
     Vector out[kRows], dout[kRows];
     FA_UNROLL for (int i = 0; i < kRows; ++i) {
       const int position = min(first + own + i * kApart, q.length - 1);
@@ -47,34 +47,41 @@ __global__ __launch_bounds__(kPassThreads,
   const Scratch& scratch = params.scratch;
   pdl_wait_and_launch();
   if (blockIdx.x == 0 && threadIdx.x < 2) scratch.counters[threadIdx.x] = 0;
-  const Work work = find_work<kStatsGranule>(params.schedule, p.queries, p.batch, blockIdx.x);
+  const Sweep& sweep = scratch.sweep;
+  for (int64_t i = int64_t{kPassThreads} * blockIdx.x + threadIdx.x; i < sweep.counters;
+       i += int64_t{kPassThreads} * gridDim.x) {
+    sweep.next_slice[i] = 0;
+  }
+  const Work work = find_work(params.schedule, p.queries, p.batch, blockIdx.x);
   if (!work.exists) return;
   const Sequence s{work.sequence, query_span(p, work.sequence)};
-  const bool filler = is_filler(s.index, p.batch);
+  if (work.first >= s.q.length) return;
+  const int position = work.first + threadIdx.x;
+  const int64_t index = lse_index(p, s.q, position, work.head);
+  const bool has_row =
+      threadIdx.x < kStatsGranule && position < s.q.length && !is_filler(s.index, p.batch);
+  const float lse = has_row ? backward_lse(p.lse[index]) : infinity();
 
   __shared__ float dots[kStatsGranule];
   take_dots<T>(params, s.q, work.head, work.first, dots);
-  if (scratch.dq.data) {
+  const bool swept = sweep.next_slice &&
+                     sweep.members.divide(s.index * p.heads + work.head) >= sweep.prepared_units;
+  if (scratch.dq.data && !swept) {
     const int rows =
         min(ceil_div(s.q.length, kSumGranule) * kSumGranule - work.first, kStatsGranule);
     float4* to = reinterpret_cast<float4*>(dq_pieces(params, s, work.head, work.first));
     for (int i = threadIdx.x; i < rows * scratch.dq.width / 4; i += kPassThreads) to[i] = {};
   }
-  __syncthreads();
+  const bool clamps = __syncthreads_or(is_huge(lse));
 
   if (threadIdx.x >= kStatsGranule) return;
-  const int position = work.first + threadIdx.x;
-  float lse = infinity(), delta = 0;
+  float delta = 0;
   if (position < s.q.length) {
-    const int64_t index = lse_index(p, s.q, position, work.head);
-    if (!filler) {
-      delta = dots[threadIdx.x] - (params.dlse ? params.dlse[index] : 0);
-      if (p.lse[index] != -infinity()) lse = p.lse[index] * kLog2e;
-    }
+    if (has_row) delta = dots[threadIdx.x] - (params.dlse ? params.dlse[index] : 0);
     params.delta[index] = delta;
   }
   const int64_t place = stats_start(params, s, work.head) + position;
-  scratch.lse[place] = lse;
+  scratch.lse[place] = with_clamp_bit(lse, clamps);
   scratch.minus_delta[place] = -delta;
 }
 
@@ -86,11 +93,16 @@ __global__ __launch_bounds__(kPassThreads) void convert(
   const Problem& p = params.problem;
   const Axis& axis = params.of_keys ? p.keys : p.queries;
   pdl_wait_and_launch();
-  const Work work = find_work<kStatsGranule>(params.schedule, axis, p.batch, blockIdx.x);
+  const Work work = find_work(params.schedule, axis, p.batch, blockIdx.x);
   if (!work.exists) return;
   const Span span = params.of_keys ? key_span(p, work.sequence) : query_span(p, work.sequence);
   const int first = work.first + 16 * warp();
   if (first >= span.length) return;
+  if (const Sweep& sweep = params.sweep; sweep.next_slice) {
+    const int task =
+        (work.sequence * p.heads + work.head) * sweep.granules.value + first / kSumGranule;
+    if (task < sweep.converted[task - sweep.blocks.divide(task) * sweep.blocks.value]) return;
+  }
   const float* pieces = sum_pieces(params.from, axis, work.sequence, span, work.head, first);
   for (int column = 0; column < params.width; column += 32, pieces += 16 * 32) {
     Accumulator<32> sum;

@@ -3,6 +3,7 @@
 #include "support/append.cuh"
 #include "support/merge.cuh"
 #include "support/prepare_convert.cuh"
+#include "support/split.cuh"
 
 namespace fa::support {
 
@@ -16,12 +17,16 @@ __global__ void zero_counter(int* counter) {
 
 template <class T>
 static bool add_all() {
-  instantiate(zero_counter<T>);
   instantiate(append<T>);
   if constexpr (sizeof(T) == 2) {
     instantiate(merge<T>);
     instantiate(prepare<T>);
     instantiate(convert<T>);
+  }
+  // These know no element type, and are listed under one.
+  if constexpr (std::is_same_v<T, bf16>) {
+    instantiate(zero_counter<T>);
+    instantiate(split<T>);
   }
   return true;
 }

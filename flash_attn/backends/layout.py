@@ -1,10 +1,8 @@
 """Which tensors GPU kernels can address: the rules of fa_tensor in the C interface."""
 
-import torch
 from torch import Tensor
 
 ALIGNMENT = 16  # bytes
-ROTARY_DTYPES = (torch.float16, torch.bfloat16)
 
 
 class LayoutError(Exception):

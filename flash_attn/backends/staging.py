@@ -27,10 +27,6 @@ class Staging:
             self.request.v_new = self._input(request.v_new)
         if request.qv is not None:
             self.request.qv = self._input(request.qv)
-        cos, sin = request.rotary_cos, request.rotary_sin
-        if cos is not None and sin is not None and cos.dtype not in layout.ROTARY_DTYPES:
-            # Within [-1, 1], fp16 is the finer of the two.
-            self.request.rotary_cos, self.request.rotary_sin = cos.half(), sin.half()
 
     def backprop(self, backprop: Backprop) -> Backprop:
         """The stand-ins of a backward pass."""

@@ -157,6 +157,8 @@ def _rotary(request: Request, sizes: Sizes) -> None:
             f"rotary_cos must have a row for each position and 1 to {sizes.head_dim // 2} columns "
             f"(half the head size), but its shape is {tuple(cos.shape)}"
         )
+    if cos.dtype not in (torch.float16, torch.bfloat16):
+        cos = cos.float()
     request.rotary_cos, request.rotary_sin = cos.contiguous(), sin.to(cos.dtype).contiguous()
     if request.rotary_positions is not None:
         _indices(request, "rotary_positions", (sizes.batch,))

@@ -57,8 +57,8 @@ def explain_failure(subject: str, output: str, compiler: str, log: Path) -> Prob
 
 _PROPERTIES = re.compile(r"Function properties for (\S+)\s+.*?(\d+) bytes spill stores")
 _SERIALISED = re.compile(r"wgmma\S* instructions are serialized (.*?) in (?:the )?function '(\S+)'")
-# Variant<Element, HeadDim, ValueDim, Modified = true> of csrc/shared/instances.cuh, mangled.
-_MODIFIED = re.compile(r"7VariantI\w+?Li\d+ELi\d+ELb1E")
+# Variant<..., Modified = true> and Biased<...> of csrc/shared/instances.cuh, mangled.
+_MODIFIED = re.compile(r"7VariantI\w+?Li\d+ELi\d+ELb1E|6BiasedI")
 
 
 def _faults(report: str) -> Iterator[tuple[str, str]]:

@@ -30,7 +30,7 @@ static void report_attention(const fa_attention* call) {
 static void report_forward(const fa_forward_call* call) {
   report_attention(&call->attention);
   INT(sinks), REAL(blind_lse), INT(splits), INT(batch_index);
-  INT(page_table), INT(page_table_stride), INT(pages_per_sequence);
+  INT(page_table), INT(page_table_stride), INT(pages_per_sequence), INT(sm_margin);
   if (call->append) {
     TENSOR(append->k), TENSOR(append->v), INT(append->rows), INT(append->cu_seqlens);
     INT(append->rotary_cos), INT(append->rotary_sin), INT(append->rotary_element);
@@ -94,6 +94,7 @@ int fa_backward(const fa_backward_call* call, void* workspace, int64_t workspace
   if (status || mock_idle) return status;
   report_attention(a);
   TENSOR(dout), TENSOR(dq), TENSOR(dk), TENSOR(dv), INT(dlse), INT(delta), INT(deterministic);
+  INT(sm_margin);
   copy_rows(a, call->dq, call->dout, a->q_rows, a->heads, NULL);
   copy_rows(a, call->dk, a->k, a->k_rows, a->kv_heads, NULL);
   copy_rows(a, call->dv, a->v, a->k_rows, a->kv_heads, NULL);

@@ -58,9 +58,25 @@ def test_paged_prefill(on_gpu, dim, splits):
     assert_ran(on_gpu, TALL)
 
 
+@pytest.mark.parametrize(
+    ("queries", "causal"), [(2000, True), pytest.param(1111, False, marks=pytest.mark.sanitize)]
+)
+def test_a_last_wave_of_smaller_tiles(on_gpu, queries, causal):
+    """A little over two waves of an H100, and a little over one."""
+    q, (k, v) = (
+        on_gpu.randn(1, queries, 32, 128),
+        on_gpu.randn(2, 1, 9500 if causal else 600, 8, 128),
+    )
+    out, lse = flash_attn_func(q, k, v, causal=causal, return_attn_probs=True)[:2]
+    wanted = attention(q[:, :, -4:], k[:, :, -1:], v[:, :, -1:], causal=causal)
+    assert_same_forward((out[:, :, -4:].contiguous(), lse[:, -4:]), wanted)
+    assert out.isfinite().all()
+    assert_ran(on_gpu, TALL)
+
+
 @pytest.mark.parametrize("dim", [64, 96, 128, 256])
 def test_scores_that_keep_rising(on_gpu, dim):
-    """Each block of keys moves the softmax's reference point."""
+    """Each tile of keys moves the softmax's reference point."""
     q, (k, v) = on_gpu.randn(1, 4300, 32, dim), on_gpu.randn(2, 1, 900, 8, dim)
     q[..., 0], k[..., 0] = 8, torch.arange(900, device=k.device)[:, None] / 8
     assert_same_forward(flash_attn_func(q, k, v, return_attn_probs=True)[:2], attention(q, k, v))
@@ -75,6 +91,22 @@ def test_long_keys_fuse_the_backward_pass(on_gpu, dim, causal):
         partial(flash_attn_func, causal=causal, return_attn_probs=True),
         partial(attention, causal=causal),
         through_lse=True,
+    )
+    assert_ran(on_gpu, "backward_fused")
+
+
+@pytest.mark.parametrize(
+    ("dim", "kv_heads"),
+    [(64, 12), pytest.param(72, 4, marks=pytest.mark.sanitize), (128, 12), (128, 6)],
+)
+@pytest.mark.parametrize("causal", sampled([False, True], False), ids=["full", "causal"])
+def test_many_waves_zero_and_convert_dq_in_the_fused_kernel(on_gpu, dim, kv_heads, causal):
+    batch = 48 // kv_heads
+    q, (k, v) = on_gpu.randn(batch, 299, 12, dim), on_gpu.randn(2, batch, 2300, kv_heads, dim)
+    assert_same_training(
+        {"q": q, "k": k, "v": v},
+        partial(flash_attn_func, causal=causal, return_attn_probs=True),
+        partial(attention, causal=causal),
     )
     assert_ran(on_gpu, "backward_fused")
 

@@ -135,10 +135,13 @@ def test_one_long_cache_among_short_ones(on_gpu, prefill, batch, longest):
         assert_close(out[:, 0], wanted[0])
 
 
-@pytest.mark.leaves_hopper
-@pytest.mark.parametrize("feature", ["dropout", "alibi", "both"])
+@pytest.mark.parametrize("feature", sampled(["dropout", "alibi", "both"], "both"))
 @pytest.mark.parametrize(
-    ("batch", "rows", "dim"), [(600, 20, 32), (8, 512, 64), (1, 2100, 128), (2, 300, 256)]
+    ("batch", "rows", "dim"),
+    [
+        *[(600, 20, 32), (8, 512, 64), (2, 333, 96), (1, 1600, 96), (2, 500, 128), (1, 2100, 128)],
+        pytest.param(2, 300, 256, marks=pytest.mark.leaves_hopper),
+    ],
 )
 def test_dropout_and_alibi(on_gpu, batch, rows, dim, feature):
     share, options = 0.1 * (feature != "alibi"), {"causal": dim == 128}

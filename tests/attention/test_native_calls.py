@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import flash_attn_interface as fa3
 import numpy as np
 import pytest
 import torch
@@ -91,7 +92,6 @@ def test_dense_call(mock):
     mock.saw(q=q, k=k, v=v, out=out, lse=lse, cu_seqlens_q=0, page_table=0)
 
 
-@pytest.mark.xfail("sm_margin" not in HEADER.read_text(), reason="the header has no sm_margin yet")
 def test_structs_are_those_of_the_header(tmp_path):
     structs = {
         "fa_forward_call": abi.FORWARD_CALL,
@@ -272,6 +272,20 @@ def test_cache_call(mock):
     mock.saw(append_rotary_cos=cos, append_rotary_sin=sin, append_rotary_element=0)
     mock.saw(append_rotary_rows=30, append_rotary_dim=16, append_rotary_interleaved=1)
     mock.saw(append_rotary_moves_queries=0, append_rotary_positions=0)
+
+
+def test_float32_rotary_tables_are_not_converted(mock):
+    x, (cos, sin) = randn(1, 3, 2, 16), torch.rand(2, 30, 8)
+    flash_attn.flash_attn_with_kvcache(x, x, x, x, x, cos, sin, 0)
+    mock.saw(append_rotary_cos=cos, append_rotary_sin=sin, append_rotary_element=3)
+
+
+def test_sm_margin_reaches_both_passes(mock):
+    q = randn(1, 3, 2, 16).requires_grad_()
+    out = fa3.flash_attn_func(q, q, q, sm_margin=8)
+    mock.saw(sm_margin=8)
+    out.sum().backward()
+    mock.saw(sm_margin=8, deterministic=0)
 
 
 def test_fp8_call_with_packed_new_rows(mock):

@@ -44,8 +44,8 @@ class Call:
 
 
 class _Maker:
-    def __init__(self, rng, name):
-        self.rng = rng
+    def __init__(self, rng, name, heads):
+        self.rng, self.given_heads = rng, heads
         self.call = Call(name, "backward" if rng.random() < 0.4 else "forward")
         self.forward = self.call.direction == "forward"
 
@@ -100,13 +100,16 @@ class _Maker:
         if self.chance(0.1):
             self.dim, self.value_dim = 192, 128
         self.kv_heads = rng.choice((1, 2, 3, 4, 8, 16))
-        self.heads = self.kv_heads * rng.choice((1, 1, 2, 3, 4, 7, 8, 16))
+        self.heads = self.kv_heads * rng.choice((1, 1, 2, 3, 4, 7, 8, 16, 71))
+        self.heads, self.kv_heads = self.given_heads or (self.heads, self.kv_heads)
         self.batch = self.size(rng.choice((4, 32, 600)))
         self.longest_k = self.size(rng.choice((512, 8192, 131072)))
         few_queries = self.size(rng.choice((1, 4, 16)))
         self.longest_q = rng.choice((self.longest_k, self.size(16384), few_queries))
         if self.chance(0.15):  # a training step's
             self.longest_q = self.longest_k = rng.choice((1024, 2048, 4096, 8192))
+        elif self.chance(0.15):  # short sequences
+            self.longest_q = self.longest_k = rng.choice((9, 16, 24, 32, 49, 64))
         self.batch = max(1, min(self.batch, 2**21 // max(self.longest_q, self.longest_k)))
         self.set(
             stream=STREAM,
@@ -130,9 +133,9 @@ class _Maker:
             scale=rng.choice((0.0, -0.1)) if self.chance(0.02) else self.dim**-0.5,
             softcap=30.0 if self.chance(0.25) else 0.0,
         )
-        if self.chance(0.06):
+        if self.chance(0.1):
             self.set(dropout=0.1, rng_state=self.ints("rng_state", (rng.getrandbits(31), 0, 4, 0)))
-        if self.chance(0.06):
+        if self.chance(0.1):
             slopes = self.buffer("alibi_slopes", self.batch * self.heads, "fp32")
             self.set(alibi_slopes=slopes, alibi_batch_stride=rng.choice((0, self.heads)))
 
@@ -241,9 +244,10 @@ class _Maker:
         self.choose_queries(packed)
         self.choose_keys(packed, cache)
         self.finish_forward(cache) if self.forward else self.finish_backward()
+        self.call.fields["sm_margin"] = self.rng.choice((0,) * 8 + (16, 1000))
         return self.call
 
 
-def make_call(seed):
+def make_call(seed, heads=None):
     """A call that keeps the header's rules. Its GPU may still lack what it asks for."""
-    return _Maker(random.Random(seed), f"call {seed}").make()
+    return _Maker(random.Random(seed), f"call {seed}", heads).make()

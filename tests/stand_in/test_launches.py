@@ -1,5 +1,7 @@
 """The real library takes thousands of seeded calls as each GPU."""
 
+import random
+import re
 from functools import cache
 
 import pytest
@@ -14,6 +16,7 @@ from tests.stand_in.harness import INVALID, NOT_BUILT, OK
 
 pytestmark = pytest.mark.slow
 
+HEADS = [(4, 4), (28, 4)]
 RESERVED_SHARED_BYTES = 1024  # from sm_90 on, cuobjdump counts what the driver keeps for a block
 
 
@@ -32,8 +35,11 @@ def needs_hopper(call):
 
 
 def only_portable_serves(call):
-    modified = call["alibi_slopes"] or call["dropout"] or call["scale"] <= 0
-    return bool(modified or (call["page_table"] and call["leftpad_k"]))
+    wide = max(call["head_dim"], call["value_dim"]) > 128
+    no_biased_kernel = wide or call["softcap"] or call["element"] == ELEMENTS["e4m3"]
+    biased = call["alibi_slopes"] or call["dropout"]
+    paged_dropout = call["dropout"] and call["page_table"]
+    return bool(call["scale"] <= 0 or (biased and no_biased_kernel) or paged_dropout)
 
 
 def is_servable(call, gpu):
@@ -56,7 +62,10 @@ def check_plan(outcome, gpu):
     if call["family"] == PORTABLE_99K:
         assert max(launch.shared_bytes for launch in outcome.launches) <= 99 * 1024
     if gpu.sm == 90 and call["family"] == AUTO and not only_portable_serves(call):
-        assert outcome.family == "hopper" or "decode" in outcome.kernel
+        assert outcome.family == "hopper" or re.search("decode|short", outcome.kernel)
+    for launch in outcome.launches:
+        if "hopper" in launch.kernel and "transpose" not in launch.kernel:
+            assert launch.blocks <= max(gpu.multiprocessors - call["sm_margin"], 1)
 
 
 def check_resources(launch, resources, gpu):
@@ -103,6 +112,25 @@ def test_every_kernel_is_reached_and_fits_an_h100(full):
     for other in ("A100", "RTX4090"):
         launches |= {k.symbol: k for o in as_any_gpu(full, GPUS[other]) for k in o.launches}
     assert sorted(full.names[symbol] for symbol in full.names.keys() - launches) == []
+
+
+def test_an_invariant_call_has_one_plan_in_any_batch(full):
+    """With splits=1 the kernel and its tile depend on the heads and the features alone."""
+    fixed = ("family", "element", "heads", "kv_heads", "head_dim", "value_dim", "softcap", "scale")
+    plans, rng = {}, random.Random(0)
+    calls = [make_call(seed, heads=rng.choice(HEADS)) for seed in range(2000)]
+    calls = [
+        c for c in calls if c.direction == "forward" and not (c["dropout"] or c["alibi_slopes"])
+    ]
+    for call in calls:
+        call.fields["splits"] = 1
+    for outcome in full.run(GPUS["H100"], calls):
+        if outcome.status == OK:
+            (main,) = (k.parameters[0] for k in outcome.launches if k.kernel == outcome.kernel)
+            assert not main["partials.splits"]
+            plan = outcome.kernel, main["fold.heads"], main["schedule.tile.value"]
+            assert plans.setdefault(tuple(outcome.call[name] for name in fixed), plan) == plan
+    assert len(plans) < len(calls) / 2
 
 
 def test_the_table_lists_what_the_cubins_hold(full, slim):

@@ -18,8 +18,10 @@ def _sum(p, name, of_keys):
     return 4 * heads * p[f"{name}.rows"] * p[f"{name}.width"]
 
 
-def _partials(p):
-    return 4 * p["partials.splits"] * p["partials.rows"]
+def _splits(p):
+    """One for each sequence from -1 to one past a filler, or for each share of a decode."""
+    decodes = p.get("shares.longest_q")
+    return 16 * ((p["shares.count"] if decodes else p["problem.batch"]) + 3)
 
 
 def _statistics(p):
@@ -30,12 +32,19 @@ def _statistics(p):
 EXTENTS = {
     "": lambda p: 4,  # a counter that is a parameter of its own
     "schedule.counter": lambda p: 4,
-    "partials.out": lambda p: _partials(p) * p["problem.value_dim"],
-    "partials.lse": _partials,
-    "partials.counts": lambda p: 4 * p["partials.rows"],
+    "partials.out": lambda p: 4 * p["partials.rows"] * p["problem.value_dim"],
+    "partials.lse": lambda p: 4 * p["partials.rows"],
+    "partials.splits": _splits,
     "transposed_v.data": lambda p: p["problem.kv_heads"] * p["transposed_v.head_stride"],
     "rotated_q.data": lambda p: _tensor(p, "rotated_q"),
     "problem.q.data": lambda p: _tensor(p, "problem.q"),
+    **{
+        f"{sweep}.{name}": lambda p, sweep=sweep, whole=name == "next_slice": (
+            4 * (p[f"{sweep}.counters"] if whole else 1)
+        )
+        for sweep in ("scratch.sweep", "sweep")
+        for name in ("next_slice", "zeroed", "finished", "converted")
+    },
     "scratch.counters": lambda p: 8,
     "scratch.lse": _statistics,
     "scratch.minus_delta": _statistics,
@@ -56,10 +65,8 @@ def _padded_rows(call, axis, granule):
 
 def _least_sizes(call):
     """For a pointer, the fields that give its array's shape, and what the call needs of them."""
-    query_rows = call["q_rows"] * (1 if call["cu_seqlens_q"] else call["batch"])
     sums = {"dq": ("q", "head_dim"), "dk": ("k", "head_dim"), "dv": ("k", "value_dim")}
     return {
-        "partials.out": {"partials.rows": query_rows * call["heads"]},
         "scratch.lse": {"scratch.stats_rows": _padded_rows(call, "q", 128)},
         **{
             f"scratch.{name}.data": {
@@ -98,6 +105,12 @@ def faults(outcome):
             for size, needed in least.get(name, {}).items():
                 if p[size] < needed:
                     yield f"{size} is {p[size]}, and the sequences need {needed}"
+        # The split kernel keeps to the rows that there are, so only a decode can need more.
+        parts_each = p.get("shares.parts.value", 1)
+        sets = 2 * p.get("shares.count", 0) + (parts_each > 1) * parts_each * call["batch"]
+        decoded = sets * p.get("shares.longest_q", 0) * call["heads"]
+        if p.get("partials.rows", 0) < decoded:
+            yield f"the decode kernel's shares need {decoded} partial rows"
 
     for start, (end, name) in parts.items():
         later = (other for other in parts if other > start and other % 256 == 0)

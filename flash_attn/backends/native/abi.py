@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-VERSION = 1
-ELEMENTS = {torch.float16: 0, torch.bfloat16: 1, torch.float8_e4m3fn: 2}
+VERSION = 2
+ELEMENTS = {torch.float16: 0, torch.bfloat16: 1, torch.float8_e4m3fn: 2, torch.float32: 3}
 FAMILIES = {"auto": 0, "hopper": 1, "portable": 2, "portable-99k": 3}
 OK, NEEDS_WORKSPACE, INVALID, NOT_BUILT, NO_CODE, CUDA_ERROR = range(6)
 

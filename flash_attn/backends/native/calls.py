@@ -11,7 +11,6 @@ from torch import Tensor
 
 from flash_attn.backends.layout import (
     ALIGNMENT,
-    ROTARY_DTYPES,
     LayoutError,
     broadcast_strides,
     stride_mask,
@@ -160,8 +159,6 @@ def _append(request: Request, k_new: Tensor) -> dict[str, float]:
     values: dict[str, float] = {"append.rows": k_new.shape[-3]}
     if (cos := request.rotary_cos) is None:
         return values
-    if cos.dtype not in ROTARY_DTYPES:
-        raise LayoutError
     return values | {
         "append.rotary_element": abi.ELEMENTS[cos.dtype],
         "append.rotary_rows": cos.shape[0],

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from flash_attn.benchmark.command import main
-from flash_attn.benchmark.contenders import contenders, make_inputs
+from flash_attn.benchmark.contenders import contenders, fits_sdpa, make_inputs
 from flash_attn.benchmark.results import OURS, OURS_FP8, Results, Row
 from flash_attn.benchmark.workloads import Workload, workloads
 from tests.attention.definition import assert_close, visible
@@ -24,18 +24,18 @@ def test_speedups():
     figures = {OURS: 6.0, "PyTorch cuDNN": 8.0, "PyTorch flash": 3.0}
     assert Row("forward", "", "", figures).speedup() == 0.75
     assert Row("host", "", "", figures).speedup() == 0.5
+    assert Row("vision", "", "µs", figures).speedup() == 0.5
     assert Row("fp8", "", "", figures | {OURS_FP8: 9.0}).speedup() == 1.5
     assert Row("decode", "", "", {OURS: 1.0}).speedup() is None
 
 
 def test_contenders_compute_the_same_thing(on_device):
     for work in workloads():
-        if work.group in ("models", "off-grid", "decode") and not (work.backward or work.page):
+        if work.group not in ("forward", "backward", "fp8") and not (work.backward or work.dropout):
             work = work.shrunk(128)
             ours, *others = contenders(work, make_inputs(work, on_device.device))
             for other in others:
-                heads_first = not (work.ragged or work.window)
-                wanted = other.call().transpose(1, 2) if heads_first else other.call()
+                wanted = other.call().transpose(1, 2) if fits_sdpa(work) else other.call()
                 assert_close(ours.call(), wanted)
 
 

@@ -1,0 +1,22 @@
+// The instances of the kernels for short sequences.
+#pragma once
+
+#include "portable/tiles.h"
+#include "shared/instances.cuh"
+
+namespace fa::portable {
+
+// Calls Kernel<Variant, rows>::add() for each tile. Size 32 is compiled with size 64.
+template <template <class, int> class Kernel, class V>
+void add_short_kernels() {
+  if constexpr (has_short_tiles(V::kHeadDim) && !V::kModified) {
+    Kernel<V, 16>::add();
+    Kernel<V, 32>::add();
+    Kernel<V, 64>::add();
+    if constexpr (V::kHeadDim == 64) {
+      add_short_kernels<Kernel, Variant<typename V::Element, 32, 32, false>>();
+    }
+  }
+}
+
+}  // namespace fa::portable

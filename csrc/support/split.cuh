@@ -1,0 +1,133 @@
+// Plans split-K for the kernels that have tiles of queries. The lengths are on the device, so this
+// runs there, in one block, and a captured graph stays balanced as they change.
+//
+// A plan is a limit on the key tiles of one job; a longer sequence is split into equal parts. Each
+// lane estimates the time under one limit, and the best one is written out.
+#pragma once
+
+#include <cfloat>
+
+#include "shared/instances.cuh"
+#include "shared/mask.cuh"
+#include "shared/schedule.cuh"
+
+namespace fa::support {
+
+inline constexpr int kSplitWarps = 8, kSplitThreads = 32 * kSplitWarps;
+
+// Costs, in the time of one key tile.
+inline constexpr float kJobCost = 1.5f, kMergeCost = 2;
+inline constexpr int kFewestTiles = 4;  // of a part
+
+// The work of one sequence.
+struct Load {
+  int jobs, rows;      // before it is split
+  int longest, first;  // key tiles of its last and first tile of queries
+
+  Load() = default;
+
+  FA_DEVICE Load(const SplitParams& params, int index) {
+    const Problem& p = params.problem;
+    const Schedule& schedule = params.schedule;
+    const Sequence s = find_sequence(p, index);
+    const int positions = max(schedule.tile.value / schedule.rows_per_position, 1);
+    const auto tiles_from = [&](int position) {
+      return ceil_div(Band(p, s).keys_of(Range{position, position + positions}).size(),
+                      params.tile_keys);
+    };
+    jobs = s.q.length > 0 ? count_tiles(schedule, s.q.length) * schedule.heads.value : 0;
+    rows = min(int64_t{s.q.length} * p.heads, int64_t{kMaxLength});
+    longest = jobs ? tiles_from(max(s.q.length - positions, 0)) : 0;
+    first = jobs ? tiles_from(0) : 0;
+  }
+
+  FA_DEVICE float tiles() const { return 0.5f * jobs * (first + longest); }
+
+  FA_DEVICE int parts(const SplitParams& params, int limit) const {
+    if (limit == kMaxLength || (longest <= limit && !params.forced_parts)) return 1;
+    return max(params.forced_parts ? min(params.forced_parts, longest) : ceil_div(longest, limit),
+               1);
+  }
+};
+
+// The work of several sequences under one limit.
+struct Totals {
+  int64_t jobs, rows;  // the second of partial results
+  int longest;
+
+  FA_DEVICE void add(const Totals& more) {
+    *this = {jobs + more.jobs, rows + more.rows, max(longest, more.longest)};
+  }
+
+  FA_DEVICE void add(const Load& load, int parts) {
+    if (parts == 1) return add({load.jobs, 0, load.longest});
+    add({int64_t{load.jobs} * parts, int64_t{load.rows} * parts, ceil_div(load.longest, parts)});
+  }
+
+  // FLT_MAX if the partial results or the work indices do not fit.
+  FA_DEVICE float time(const SplitParams& params, float tiles, int limit) const {
+    if (limit == kMaxLength) {
+      if (params.forced_parts) return FLT_MAX / 2;
+    } else if (rows > params.partials.rows || jobs > params.schedule.count) {
+      return FLT_MAX;
+    }
+    // Equal jobs run in waves. Unequal ones end within most of a job of the fair share.
+    const float job = longest + kJobCost, per_block = 1.f / params.blocks;
+    const float waves = ceilf((jobs - 0.5f) * per_block) * job;
+    const float fair = (tiles + kJobCost * jobs) * per_block;
+    const float merge = rows ? kMergeCost + rows * per_block / 32 : 0;
+    return fminf(waves, fmaxf(fair + 0.6f * job, job)) + merge;
+  }
+};
+
+template <class T>
+__global__ __launch_bounds__(kSplitThreads) void split(const __grid_constant__ SplitParams params) {
+  describe_kernel<SupportKernel<T, kSplitThreads, 0>, Role::kSplit>();
+  const int batch = params.problem.batch, own = warp();
+  __shared__ float tiles_of[kSplitWarps];
+  __shared__ Totals totals_of[kSplitWarps][32];
+  __shared__ Load loads[kMaxSplitBatch + 2];  // from sequence -1
+  pdl_wait_and_launch();
+  float tiles = 0;
+  FA_ROLLED for (int i = threadIdx.x; i < batch + 2; i += kSplitThreads) {
+    tiles += (loads[i] = Load(params, i - 1)).tiles();
+  }
+  tiles = sum_lanes<32>(tiles);
+  if (lane() == 0) tiles_of[own] = tiles;
+  __syncthreads();
+  tiles = sum_lanes<kSplitWarps>(tiles_of[lane() % kSplitWarps]);
+
+  // No limit, and then from twice a block's fair share down to a seventh of it.
+  const float fair = fminf(tiles / params.blocks, 1 << 28);
+  int limit =
+      lane() == 0 ? kMaxLength : max(int(ceilf(fair * exp2f((9 - lane()) / 8.f))), kFewestTiles);
+  Totals totals{};
+  FA_ROLLED for (int i = own; i < batch + 2; i += kSplitWarps) {
+    totals.add(loads[i], loads[i].parts(params, limit));
+  }
+  totals_of[own][lane()] = totals;
+  __syncthreads();
+  if (own > 0) return;
+
+  FA_UNROLL for (int other = 1; other < kSplitWarps; ++other) totals.add(totals_of[other][lane()]);
+  const float time = totals.time(params, tiles, limit), least = -max_lanes<32>(-time);
+  limit = __shfl_sync(kAllLanes, limit, __ffs(__ballot_sync(kAllLanes, time == least)) - 1);
+  if (lane() == 0 && params.schedule.counter) *params.schedule.counter = 0;
+  int rows_before = 0, jobs_before = 0;
+  FA_ROLLED for (int base = -1; base <= batch + 1; base += 32) {
+    const int index = base + lane();
+    const Load load = loads[min(index, batch) + 1];
+    const int parts = load.parts(params, limit);
+    const int rows = parts > 1 ? load.rows * parts : 0,
+              jobs = index > batch ? 0 : load.jobs * parts;
+    rows_before += sum_through_lane(rows);
+    jobs_before += sum_through_lane(jobs);
+    if (index <= batch + 1) {
+      split_of(params.partials, index) = {parts, rows_before - rows, jobs_before - jobs, index};
+    }
+    rows_before = __shfl_sync(kAllLanes, rows_before, 31);
+    jobs_before = __shfl_sync(kAllLanes, jobs_before, 31);
+  }
+}
+
+}  // namespace fa::support
