@@ -1,0 +1,1 @@
+struct __nv_bfloat16 {};

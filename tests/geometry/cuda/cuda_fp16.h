@@ -1,0 +1,1 @@
+struct __half {};

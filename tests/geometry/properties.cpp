@@ -1,0 +1,231 @@
+// Seeded properties of the kernels' integer geometry. Usage: properties NAME. A failure prints its
+// seed.
+#include <cstdio>
+#include <cstdlib>
+#include <map>
+#include <random>
+#include <set>
+#include <string>
+
+#include "simt.h"
+// The kernels' own headers need that one first.
+#include "host/call.h"
+#include "portable/decode_shares.cuh"
+#include "support/split.cuh"
+
+using namespace fa;
+
+namespace {
+
+int seed;
+std::mt19937 generator;
+
+#define CHECK(holds) \
+  if (!(holds)) std::printf("seed %d, line %d: %s\n", seed, __LINE__, #holds), std::exit(1)
+
+int draw(int low, int high) { return low + generator() % (int64_t{high} - low + 1); }
+int pick(std::vector<int> values) { return values[draw(0, values.size() - 1)]; }
+
+// A random call, with lengths on the host.
+struct Batch {
+  Batch(int most_sequences, int longest_q, int longest_k) {
+    a.batch = draw(1, most_sequences), a.kv_heads = draw(1, 3),
+    a.heads = a.kv_heads * pick({1, 2, 7});
+    a.head_dim = a.value_dim = 64, a.scale = 1, a.k_batches = a.batch;
+    a.window_left = pick({-1, -1, 0, 700}), a.window_right = pick({-1, 0, 0, 9});
+    a.chunk = pick({0, 0, 0, 500});
+    a.q_rows = a.max_q = longest_q, a.k_rows = longest_k;
+    for (int i = 0; i < a.batch; ++i) {
+      q_lengths.push_back(longest_q);
+      k_lengths.push_back(pick({0, draw(0, longest_k / 20), draw(0, longest_k), longest_k}));
+    }
+    a.seqused_k = k_lengths.data();
+    if (draw(0, 2) == 0) return;
+
+    // Packed, perhaps with rows before the first sequence, after the last, and a tail of 0 or -1.
+    offsets = {pick({0, 0, 5})};
+    const int live = draw(0, 1) ? a.batch : draw(0, a.batch), tail = pick({0, -1});
+    int end = offsets[0];
+    for (int i = 0; i < a.batch; ++i) {
+      end += q_lengths[i] = i < live ? pick({0, 1, draw(1, longest_q)}) : 0;
+      offsets.push_back(i < live ? end : tail);
+    }
+    a.q_rows = end + pick({1, 1, 300}), a.cu_seqlens_q = offsets.data();
+  }
+
+  Call call() const { return Call(a, device, 0); }
+
+  fa_attention a{};
+  Device device{.multiprocessors = pick({8, 132})};
+  std::vector<int> q_lengths, k_lengths, offsets;
+};
+
+void divisors() {
+  const int d = pick({draw(1, 300), draw(1, kMaxLength), 1 << draw(0, 29)});
+  for (const int n : {0, d - 1, d, draw(0, 0x7fffffff), 0x7fffffff, 0x7fffffff / d * d - 1}) {
+    CHECK(Divisor(d).divide(n) == n / d);
+  }
+}
+
+// The band against the definition in flash_attn.h, by rows and by columns.
+void bands() {
+  const int queries = draw(1, 40), keys = draw(0, 40), chunk = pick({0, 0, draw(1, 12)});
+  const int left = pick({kMaxLength, draw(0, 20)}), right = pick({kMaxLength, 0, draw(0, 20)});
+  Problem p{.batch = 1};
+  p.window = {left, right, chunk > 0, Divisor(std::max(chunk, 1))};
+  const Band band(p, {0, {0, 0, queries}, {0, 0, keys}});
+  const int i0 = draw(0, queries - 1), j0 = draw(0, 40);
+  const Range some_queries{i0, i0 + draw(1, 16)}, some_keys{j0, j0 + draw(1, 16)};
+  for (int i = 0; i < queries; ++i) {
+    for (int j = 0; j < keys + 16; ++j) {
+      const int diagonal = i + keys - queries;
+      const bool sees = j < keys && diagonal - j <= left && j - diagonal <= right &&
+                        (!chunk || (diagonal >= 0 && j / chunk == diagonal / chunk));
+      CHECK(band.keys_of(i).holds(j, 1) == sees);
+      CHECK(band.queries_of(j).holds(i, 1) == sees);
+      if (some_queries.holds(i, 1)) {
+        CHECK(!sees || band.keys_of(some_queries).holds(j, 1));
+        CHECK(sees || !band.keys_of_all(some_queries).holds(j, 1));
+      }
+      if (some_keys.holds(j, 1)) {
+        CHECK(!sees || band.queries_of(some_keys).holds(i, 1));
+        CHECK(sees || !band.queries_of_all(some_keys).holds(i, 1));
+      }
+    }
+  }
+}
+
+// The parts of a range's tiles follow each other, and cover it with no tile to spare.
+void tiles() {
+  const int begin = draw(0, 500), alignment = pick({1, 2, 16}), parts = draw(1, 9);
+  const Range range{begin, begin + draw(0, 900)};
+  const TileRange all = TileRange::covering<80>(range, alignment);
+  CHECK(all.begin % alignment == 0 && all.begin <= begin && begin - all.begin < alignment);
+  int end = all.begin;
+  for (int index = 0; index < parts; ++index) {
+    const TileRange part = all.part<80>(index, parts);
+    CHECK(part.count >= 0 && part.begin == end);
+    end += 80 * part.count;
+  }
+  CHECK(range.size() ? range.end <= end && end < range.end + 80 : all.count == 0);
+}
+
+// Every row of every head lies in exactly one tile, and each part of its keys is visited once.
+void check_cover(const Batch& batch, const Schedule& schedule, const Partials& partials) {
+  const Problem p = batch.call().problem;
+  const int per = schedule.rows_per_position;
+  std::map<std::array<int, 4>, int> parts;  // of (batch entry, row, head, part)
+  simt::run_block(32, [&] {
+    for (int index = 0; index < schedule.count; ++index) {
+      const Work work = find_query_work(p, p.queries, schedule, partials, index);
+      if (!work.exists || lane() > 0) continue;
+      const Span q = query_span(p, work.sequence);
+      CHECK(is_filler(work.sequence, p.batch) || q.length == batch.q_lengths[work.sequence]);
+      CHECK(work.head < schedule.heads.value && work.part.index < work.part.count);
+      for (int row = work.first; row < min(work.first + schedule.tile.value, q.length * per);
+           ++row) {
+        const std::array key{q.batch, q.start * per + row, work.head, work.part.index};
+        CHECK(parts.emplace(key, work.part.count).second);
+      }
+    }
+  });
+  int64_t rows = 0;
+  for (const auto& [key, count] : parts) {
+    CHECK(parts.contains({key[0], key[1], key[2], (key[3] + 1) % count}));
+    rows += key[3] == 0;
+  }
+  CHECK(rows == (p.queries.offsets ? 1 : p.batch) * p.queries.rows * per * p.kv_heads);
+}
+
+Schedule some_schedule(const Batch& batch) {
+  const Call call = batch.call();
+  const Problem& p = call.problem;
+  return call.schedule(p.queries,
+                       {pick({18, 64, 128}), p.kv_heads, pick({1, p.group.value}), true});
+}
+
+void slots() {
+  const Batch batch(pick({3, 40}), pick({3, 70}), 100);
+  check_cover(batch, some_schedule(batch), {});
+}
+
+// Marks a sequence's rows of the partial results as taken.
+void take_partial_rows(std::set<int>& taken, int first, int rows, int capacity) {
+  CHECK(first >= 0 && first + rows <= capacity);
+  for (int row = first; row < first + rows; ++row) CHECK(taken.insert(row).second);
+}
+
+int split_sequences;  // over all seeds
+
+void splits() {
+  const Batch batch(pick({2, 40}), pick({1, 20}), 30000);
+  const Problem p = batch.call().problem;
+  std::vector<Split> table(p.batch + 3);
+  SplitParams params{p,   some_schedule(batch),         {table.data(), pick({100, 50000})},
+                     128, batch.device.multiprocessors, pick({0, 0, 3})};
+  params.schedule.interleaves = draw(0, 1);
+  params.schedule.count += pick({10, 200});
+  simt::run_block(support::kSplitThreads, [&] { support::split<bf16>(params); });
+  CHECK(table.back().first_index <= params.schedule.count);
+  check_cover(batch, params.schedule, params.partials);
+  std::set<int> taken;
+  for (int i = 0; i < p.batch; ++i) {
+    const Split& split = split_of(params.partials, i);
+    if (split.parts == 1) continue;
+    ++split_sequences;
+    take_partial_rows(taken, split.first_row, split.parts * batch.q_lengths[i] * p.heads,
+                      params.partials.rows);
+  }
+}
+
+// The decode kernel's shares cover each sequence's tiles in order, and are about equal.
+void shares() {
+  const Batch batch(pick({2, 70}), 3, pick({400, 30000}));
+  ForwardParams params{batch.call().problem};
+  const Problem& p = params.problem;
+  const int even = pick({0, 2, 33}), hint = pick({3, 3, 1});
+  const int fixed = even ? 1 : pick({1, 5}), count = even ? even : fixed * p.batch;
+  params.shares = {even, Divisor(fixed), even, std::clamp(even - p.batch + 1, 0, even / 2), 0,
+                   hint};
+  std::vector<int> lengths(p.batch), ends(p.batch), parts(p.batch), counts(p.batch);
+  std::set<int> taken;
+  int total = 0, largest = 0;
+  for (int index = 0; index < count; ++index) {
+    int own = 0;
+    simt::run_block(64, [&] {
+      portable::Share<64> share(params, index, lengths.data());
+      while (!share.done()) {
+        const Sequence s = find_sequence(p, share.sequence());
+        const auto [part, tiles] = share.take(s);
+        if (threadIdx.x > 0 || part.count == 0) continue;
+        CHECK(part.index == parts[s.index]++ && tiles.begin == ends[s.index]);
+        ends[s.index] = tiles.end, counts[s.index] = part.count;
+        const int length = ceil_div(portable::keys_in_reach(p, s).size(), 64);
+        if (s.q.length <= hint) own += max(min(tiles.end, length) - tiles.begin, 0);
+        if (part.count == 1) continue;
+        ++split_sequences;
+        const int rows = s.q.length * p.heads;
+        take_partial_rows(taken, part.first_row + part.index * rows, rows,
+                          (even ? 2 : 1) * count * hint * p.heads);
+      }
+    });
+    total += own, largest = max(largest, own);
+  }
+  for (int i = 0; i < p.batch; ++i) CHECK(parts[i] == counts[i] && ends[i] == kMaxLength / 64);
+  CHECK(!even || largest <= max((total + 3 * p.batch) / even + 1, portable::kShortShare));
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  struct Property {
+    void (*check)();
+    int seeds;
+  };
+  const std::map<std::string, Property> properties{
+      {"divisors", {divisors, 20000}}, {"bands", {bands, 3000}}, {"tiles", {tiles, 3000}},
+      {"slots", {slots, 100}},         {"splits", {splits, 25}}, {"shares", {shares, 100}}};
+  const Property property = properties.at(arguments[1]);
+  for (seed = 0; seed < property.seeds; ++seed) generator.seed(seed), property.check();
+  CHECK(split_sequences > 0 || (property.check != splits && property.check != shares));
+}
