@@ -1,6 +1,6 @@
 """Each implementation's way to run a workload, on the same inputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import accumulate
@@ -30,12 +30,16 @@ class Contender(NamedTuple):
 def make_inputs(work: Workload, device: torch.device) -> _Inputs:
     """Random q, k and v: packed if the lengths differ, except in a cache."""
     batch, longest = len(work.keys), max(work.keys)
-    packed = work.ragged and work.group != "decode"
-    q_rows = (sum(work.keys),) if packed else (batch, work.queries or longest)
+    packed = work.ragged and not work.cached
+    q_lengths = work.query_lengths
+    q_rows = (sum(q_lengths),) if packed or work.prefill else (batch, q_lengths[0])
     k_rows = (sum(work.keys),) if packed else (batch, longest)
-    randn = partial(torch.randn, dtype=work.dtype, device=device, requires_grad=work.backward)
-    k, v = (randn(*k_rows, work.kv_heads, work.dim) for _ in "kv")
-    return randn(*q_rows, work.heads, work.dim), k, v
+
+    def randn(*shape: int) -> Tensor:
+        values = torch.randn(*shape, work.dim, dtype=torch.float16, device=device)
+        return values.to(work.dtype).requires_grad_(work.backward)
+
+    return randn(*q_rows, work.heads), randn(*k_rows, work.kv_heads), randn(*k_rows, work.kv_heads)
 
 
 def contenders(work: Workload, qkv: _Inputs) -> Iterator[Contender]:
@@ -45,51 +49,74 @@ def contenders(work: Workload, qkv: _Inputs) -> Iterator[Contender]:
         yield Contender(OURS_FP8, _ours(work, q, k, v))
     yield Contender(OURS, _ours(work, *qkv))
     on_gpu = qkv[0].is_cuda
-    if not work.ragged and work.window is None:
+    if work.dtype.itemsize == 1:
+        return
+    if fits_sdpa(work):
         call = _sdpa(work, *qkv)
         yield Contender(FLASH, call, partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION))
         if on_gpu:
             yield Contender(CUDNN, call, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION))
-    elif on_gpu and work.group != "decode":
+    elif on_gpu:
         yield Contender(FLASH, _pytorch_flash(work, *qkv))
 
 
-def _offsets(work: Workload, device: torch.device) -> Tensor:
-    return torch.tensor([0, *accumulate(work.keys)], dtype=torch.int32, device=device)
+def fits_sdpa(work: Workload) -> bool:
+    """`scaled_dot_product_attention` has equal lengths, no window, and a top-left causal mask."""
+    return not (work.ragged or work.window or (work.causal and (work.queries or 1) > 1))
+
+
+def _offsets(lengths: Sequence[int], device: torch.device) -> Tensor:
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def _packed_lengths(work: Workload, device: torch.device) -> tuple[Tensor, Tensor, int, int]:
+    queries, keys = work.query_lengths, work.keys
+    return _offsets(queries, device), _offsets(keys, device), max(queries), max(keys)
 
 
 def _ours(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Call:
-    if work.group == "decode":
+    if work.cached:
         return _our_decode(work, q, k, v)
-    causal, window = work.causal, (work.window or -1, -1)
+    options = work.dropout, None, work.causal, (work.window or -1, -1)
     if not work.ragged:
-        return lambda: flash_attn.flash_attn_func(q, k, v, causal=causal, window_size=window)
-    offsets, longest = _offsets(work, q.device), max(work.keys)
-    return lambda: flash_attn.flash_attn_varlen_func(
-        q, k, v, offsets, offsets, longest, longest, causal=causal, window_size=window
-    )
+        return lambda: flash_attn.flash_attn_func(q, k, v, *options)
+    lengths = _packed_lengths(work, q.device)
+    return lambda: flash_attn.flash_attn_varlen_func(q, k, v, *lengths, *options)
 
 
 def _our_decode(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Call:
-    lengths, table = _offsets(work, q.device).diff(), None
-    if work.page:  # PyTorch has no paged call, so it reads the same bytes in one piece
+    lengths, table = _packed_lengths(work, q.device), None
+    if work.page:  # PyTorch has no paged call, so it reads the same values in one piece
         k, v = (cache.view(-1, work.page, work.kv_heads, work.dim) for cache in (k, v))
-        table = torch.randperm(len(k), dtype=torch.int32, device=q.device).view(len(q), -1)
+        order = torch.randperm(len(k), device=q.device)
+        k, v = (cache.view(torch.uint8)[order].view(cache.dtype) for cache in (k, v))
+        table = order.argsort().int().view(len(work.keys), -1)
+    if work.prefill:
+        return lambda: flash_attn.flash_attn_varlen_func(
+            q, k, v, *lengths, causal=True, block_table=table
+        )
+    used = lengths[1].diff()
     return lambda: flash_attn.flash_attn_with_kvcache(
-        q, k, v, cache_seqlens=lengths, block_table=table
+        q, k, v, cache_seqlens=used, block_table=table, causal=work.causal
     )
 
 
 def _sdpa(work: Workload, *qkv: Tensor) -> Call:
     q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
+    options = None, work.dropout, work.causal and not work.queries
     if work.heads == work.kv_heads:
-        return lambda: scaled_dot_product_attention(q, k, v, is_causal=work.causal)
-    return lambda: scaled_dot_product_attention(q, k, v, is_causal=work.causal, enable_gqa=True)
+        return lambda: scaled_dot_product_attention(q, k, v, *options)
+    return lambda: scaled_dot_product_attention(q, k, v, *options, enable_gqa=True)
 
 
 def _pytorch_flash(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Call:
-    """Windows and packed sequences, which only the operator beneath `sdpa` offers."""
-    offsets, longest = _offsets(work, q.device) if work.ragged else None, max(work.keys)
+    """The operator beneath `sdpa`, which has windows, packing and a bottom-right causal mask."""
+    *offsets, longest_q, longest_k = _packed_lengths(work, q.device)
+    shape = q.shape
+    if work.ragged and work.cached:
+        q = q.view(-1, work.heads, work.dim)
+        k, v = (torch.cat([x[:n] for x, n in zip(t, work.keys, strict=True)]) for t in (k, v))
+    layout = offsets if work.ragged else (None, None)
     window = {"window_size_left": work.window, "window_size_right": 0} if work.window else {}
-    arguments = q, k, v, offsets, offsets, longest, longest, 0.0, work.causal, False
-    return lambda: torch.ops.aten._flash_attention_forward(*arguments, **window)[0]
+    arguments = q, k, v, *layout, longest_q, longest_k, work.dropout, work.causal, False
+    return lambda: torch.ops.aten._flash_attention_forward(*arguments, **window)[0].view(shape)

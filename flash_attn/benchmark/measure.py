@@ -14,6 +14,7 @@ from flash_attn.benchmark.workloads import UNITS, Workload
 _CLOCKS: dict[str, Callable[[timing.Job, torch.device], float]] = {
     "host": partial(timing.wall_seconds, calls=200),
     "decode": timing.graph_seconds,
+    "serving": timing.graph_seconds,
 }
 
 

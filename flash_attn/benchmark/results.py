@@ -12,7 +12,7 @@ OURS, OURS_FP8 = "flash-attn", "flash-attn FP8"
 CUDNN, FLASH, SDPA = "PyTorch cuDNN", "PyTorch flash", "PyTorch sdpa"
 EAGER, COPY = "PyTorch eager", "plain copy"
 COLUMNS = (OURS_FP8, OURS, CUDNN, FLASH, SDPA, EAGER, COPY)
-LESS_IS_BETTER = ("host", "fused", "memory")
+LESS_IS_BETTER = ("host", "vision", "text", "serving", "fused", "memory")
 _FORMAT = 1
 
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import torch
@@ -12,6 +13,9 @@ UNITS = {
     "backward": "TFLOP/s",
     "models": "TFLOP/s",
     "off-grid": "TFLOP/s",
+    "vision": "µs",
+    "text": "µs",
+    "serving": "µs",
     "fp8": "TFLOP/s",
     "decode": "GB/s",
     "host": "µs per call",
@@ -37,6 +41,19 @@ class Workload:
     page: int | None = None
     dtype: torch.dtype = torch.bfloat16
     backward: bool = False
+    prefill: int | None = None  # the queries of the first sequence, where the others decode
+    dropout: float = 0.0
+
+    @property
+    def cached(self) -> bool:
+        """Whether the keys lie in a cache."""
+        return self.group in ("decode", "serving")
+
+    @property
+    def query_lengths(self) -> tuple[int, ...]:
+        """The queries of each sequence."""
+        lengths = tuple(self.queries or length for length in self.keys)
+        return (self.prefill, *lengths[1:]) if self.prefill else lengths
 
     @property
     def ragged(self) -> bool:
@@ -48,18 +65,20 @@ class Workload:
         words = [
             f"{len(self.keys)} x {length}",
             f"q{self.queries}" if self.queries else "",
+            f"and q{self.prefill}" if self.prefill else "",
             f"h{self.heads}/{self.kv_heads} d{self.dim}",
             "causal" if self.causal else "",
             f"window {self.window}" if self.window else "",
             f"page {self.page}" if self.page else "",
-            "fp16" if self.dtype == torch.float16 else "",
+            f"dropout {self.dropout}" if self.dropout else "",
+            {torch.float16: "fp16", torch.float8_e4m3fn: "FP8"}.get(self.dtype, ""),
             "backward" if self.backward and self.group != "backward" else "",
         ]
         return " ".join(filter(None, words))
 
     def figure(self, seconds: float) -> float:
         """A call's duration in the unit of its group."""
-        if self.group == "host":
+        if UNITS[self.group].startswith("µs"):
             return seconds * 1e6
         if self.group == "decode":  # the keys and values that must be read
             return (
@@ -75,6 +94,8 @@ class Workload:
             self,
             keys=tuple(-(-length // divisor) for length in self.keys[:2]),
             queries=self.queries and -(-self.queries // divisor),
+            prefill=self.prefill and -(-self.prefill // divisor),
+            page=self.page and 1,
         )
 
     def _visible_pairs(self, keys: int) -> int:
@@ -88,6 +109,31 @@ class Workload:
 def _documents(count: int, mean: int) -> tuple[int, ...]:
     rng = random.Random(count)
     return tuple(16 + int(rng.expovariate(1 / mean)) for _ in range(count))
+
+
+def _training_calls() -> Iterator[Workload]:
+    vision = partial(Workload, "vision", causal=False)
+    yield vision((197,) * 128, 16, 16, 64)  # ViT-L
+    yield vision((64,) * 1024, 8, 8, 32)  # the windows of a Swin transformer
+    yield vision((24,) * 2048, 20, 20, 64)  # the frames of a video model
+    yield vision((1024,) * 16, 16, 16, 72)  # DiT-XL
+    yield vision((77,) * 16, 20, 20, 64, queries=1024)  # an image attending to its prompt
+    yield Workload("text", (1024,) * 16, 16, 16, 64)  # GPT-2 medium
+    yield Workload("text", (512,) * 32, 16, 16, 64, causal=False, dropout=0.1)  # BERT-large
+    yield Workload("text", _documents(400, 60), 12, 12, 64, causal=False)  # sentences to embed
+    yield Workload("text", (4096,) * 2, 28, 4)  # Qwen2.5-7B
+
+
+def _serving_calls() -> Iterator[Workload]:
+    decode = Workload("serving", (4096,) * 24, queries=1, page=16)
+    yield replace(decode, keys=(1024,))
+    yield decode
+    yield replace(decode, keys=(32768, *(512,) * 199))
+    yield replace(decode, heads=28, kv_heads=4, dtype=torch.float8_e4m3fn)
+    yield replace(decode, heads=71, kv_heads=1, dim=64)  # Falcon-7B
+    yield replace(decode, heads=40, queries=5)  # a draft to verify
+    yield from (replace(decode, keys=(12288,), queries=1536, page=page) for page in (1, 16))
+    yield replace(decode, keys=(2048, 49152, *(1024,) * 30), prefill=512)
 
 
 def workloads() -> Iterator[Workload]:
@@ -107,6 +153,9 @@ def workloads() -> Iterator[Workload]:
     yield Workload("off-grid", (3001,) * 5, dtype=torch.float16)
     yield Workload("off-grid", (3001,) * 5, dtype=torch.float16, backward=True)
     yield Workload("off-grid", (512,) * 8, 24, 24, 64, queries=4096, causal=False)
+    for work, backward in product(_training_calls(), (False, True)):
+        yield replace(work, backward=backward)
+    yield from _serving_calls()
     for dim, causal in product((128, 256), (False, True)):
         yield Workload("fp8", (_TOKENS,), 2048 // dim, 2048 // dim, dim, causal=causal)
     decode = Workload("decode", (8192,) * 32, queries=1, causal=False)
