@@ -16,7 +16,7 @@ from flash_attn.ops.fused.kernels.tiles import power_of_two, tiles
 if TYPE_CHECKING:
     from flash_attn.ops.fused.norm import Options
 
-_LEAST_TILE = 2048  # elements; narrow rows share a program
+_LEAST_TILE = 1024  # elements; narrow rows share a program
 _PER_THREAD = 16  # elements
 _MOST_WARPS = 16  # of a program, and of the backward programs on one multiprocessor: 128 registers
 _SUM_ROWS, _SUM_COLUMNS, _SUM_WARPS = 256, 32, 8
