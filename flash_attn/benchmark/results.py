@@ -28,8 +28,10 @@ class Row:
 
     def speedup(self) -> float | None:
         """Our speed over the fastest of PyTorch's; for FP8, over our own bf16."""
+        if self.group == "memory":
+            return None
         power = -1 if self.group in LESS_IS_BETTER else 1
-        speeds = {name: x**power for name, x in self.figures.items() if x and name != COPY}
+        speeds = {name: x**power for name, x in self.figures.items() if name != COPY}
         ours = speeds.pop(OURS_FP8 if self.group == "fp8" else OURS, None)
         rival = speeds.get(OURS) if self.group == "fp8" else max(speeds.values(), default=None)
         return ours / rival if ours and rival else None

@@ -21,3 +21,4 @@ def test_every_case_runs_and_the_copy_is_no_rival(on_device, tmp_path):
     assert all(set(row.figures) == {OURS, EAGER, COPY} for row in groups["fused"])
     assert ("memory" in groups) == torch.cuda.is_available()
     assert Row("fused", "", "", {OURS: 2.0, EAGER: 8.0, COPY: 1.0}).speedup() == 4
+    assert Row("memory", "", "", {OURS: 0.0, EAGER: 8.0}).speedup() is None

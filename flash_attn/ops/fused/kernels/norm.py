@@ -16,7 +16,8 @@ from flash_attn.ops.fused.kernels.tiles import power_of_two, tiles
 if TYPE_CHECKING:
     from flash_attn.ops.fused.norm import Options
 
-_LEAST_TILE = 1024  # elements; narrow rows share a program
+# Narrow rows share a program. A tile of many rows needs more registers, so it is smaller.
+_LEAST_TILE, _LEAST_TILE_OF_MANY_ROWS, _MANY_ROWS_WIDTH = 2048, 1024, 512
 _PER_THREAD = 16  # elements
 _MOST_WARPS = 16  # of a program, and of the backward programs on one multiprocessor: 128 registers
 _SUM_ROWS, _SUM_COLUMNS, _SUM_WARPS = 256, 32, 8
@@ -126,7 +127,8 @@ def backward(
 def _tile(width: int) -> tuple[int, int, int]:
     """Rows, columns and warps."""
     tile_width = max(power_of_two(width), 8)  # `_kept` draws eight elements at a time
-    tile = max(tile_width, _LEAST_TILE)
+    least = _LEAST_TILE_OF_MANY_ROWS if tile_width <= _MANY_ROWS_WIDTH else _LEAST_TILE
+    tile = max(tile_width, least)
     return tile // tile_width, tile_width, min(tile // (32 * _PER_THREAD), _MOST_WARPS)
 
 
