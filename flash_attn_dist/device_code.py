@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from flash_attn_dist.machine import Driver, Gpu, minimum_driver
 
-OLDEST_SM = 80  # earlier GPUs are served by the triton and reference families
+OLDEST_SM = 75  # earlier GPUs are served by the triton and reference families
 THOR = (101, 110)  # one GPU, which CUDA 13 renamed
 _TEGRA = (87, 88, *THOR)  # these neither run nor lend cubins of another capability
 
@@ -57,7 +57,7 @@ class DeviceCode:
     def objections(self, gpus: Iterable[Gpu], driver: Driver | None) -> list[str]:
         """Why this code cannot serve these GPUs; empty if it can.
 
-        An unknown driver is taken to be new enough. GPUs before sm_80 need no library.
+        An unknown driver is taken to be new enough. GPUs before sm_75 need no library.
         """
         if too_old := driver_objection(self.cuda[0], driver):
             return [f"it holds {self}, but {too_old}"]

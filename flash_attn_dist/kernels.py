@@ -26,6 +26,8 @@ class Code:
 PORTABLE = Code((80,))
 PDL = Code((80, 90))  # compute_90 brings programmatic dependent launch
 HOPPER = Code((90,), exclusive=True, suffix="a")
+TURING = Code((75,))  # later GPUs get it too, so that they can check it
+EVERY_GPU = Code((*TURING.virtuals, *PDL.virtuals))
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,14 @@ FAMILIES = (
         sizes=_SIZES,
         modifiers=("SOFTCAP", "ALIBI", "DROPOUT"),
         sources=(_BACKWARD, Source("forward"), Source("decode", modified=False, code=PDL)),
+    ),
+    Family(
+        folder="turing",
+        code=TURING,
+        sizes=_SIZES[:3],
+        modifiers=("SOFTCAP", "ALIBI", "DROPOUT"),
+        sources=(_BACKWARD, Source("forward")),
+        elements=("fp16",),
     ),
 )
 
@@ -133,7 +143,7 @@ class Unit:
     hot: bool = False
 
 
-SUPPORT = Unit("support", "support/support.cu", PDL, kernels=("support",))
+SUPPORT = Unit("support", "support/support.cu", EVERY_GPU, kernels=("support",))
 
 
 def _variants_of(family: Family, source: Source) -> Iterator[Variant]:

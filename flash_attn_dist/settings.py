@@ -15,7 +15,7 @@ from flash_attn_dist.errors import Problem
 
 T = TypeVar("T")
 
-BACKENDS = ("auto", "hopper", "portable", "portable-99k", "triton", "reference")
+BACKENDS = ("auto", "hopper", "portable", "portable-99k", "turing", "triton", "reference")
 DISABLE_PREFIX = "FLASH_ATTENTION_DISABLE_"
 FEATURES = (
     *("BACKWARD", "SPLIT", "LOCAL", "PAGEDKV", "APPENDKV", "VARLEN", "CLUSTER", "PACKGQA"),

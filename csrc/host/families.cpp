@@ -5,6 +5,7 @@
 #include "hopper/planner.h"
 #include "host/error.h"
 #include "portable/planner.h"
+#include "turing/planner.h"
 
 namespace fa {
 namespace {
@@ -22,6 +23,7 @@ constexpr Family kFamilies[] = {
     {FA_HOPPER, "hopper", hopper::check_device, hopper::plan_forward, hopper::plan_backward},
     {FA_PORTABLE, "portable", portable::check_device, portable::plan_forward,
      portable::plan_backward},
+    {FA_TURING, "turing", turing::check_device, turing::plan_forward, turing::plan_backward},
 };
 
 template <class AnyCall, class Planner>

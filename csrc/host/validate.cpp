@@ -18,7 +18,7 @@ void validate(const fa_tensor& tensor, int bytes, const char* name) {
 }
 
 void validate(const fa_attention& a) {
-  require(within(a.family, FA_AUTO, FA_PORTABLE_99K), "family must be an fa_family");
+  require(within(a.family, FA_AUTO, FA_TURING), "family must be an fa_family");
   require(within(a.element, FA_FP16, FA_E4M3), "element must be an fa_element");
   const int bytes = element_bytes(a.element);
   for (const int64_t dim : {a.head_dim, a.value_dim}) {

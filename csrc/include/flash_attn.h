@@ -35,7 +35,13 @@ typedef enum {
 
 typedef enum { FA_FP16 = 0, FA_BF16 = 1, FA_E4M3 = 2, FA_FP32 = 3 } fa_element;
 
-typedef enum { FA_AUTO = 0, FA_HOPPER = 1, FA_PORTABLE = 2, FA_PORTABLE_99K = 3 } fa_family;
+typedef enum {
+  FA_AUTO = 0,
+  FA_HOPPER = 1,
+  FA_PORTABLE = 2,
+  FA_PORTABLE_99K = 3,
+  FA_TURING = 4
+} fa_family;
 
 /* Axes (batch, row, head, dim), strides in elements. The last axis is contiguous, and the address
  * and each stride are multiples of 16 bytes. Packed tensors have a batch stride of 0. */
@@ -131,7 +137,7 @@ typedef struct {
 
 typedef struct {
   int64_t workspace_bytes; /* uninitialised device memory, aligned to 256 bytes */
-  const char* family;      /* "hopper", "portable" or "portable-99k" */
+  const char* family;      /* "hopper", "portable", "portable-99k" or "turing" */
   const char* kernel;      /* the main kernel's name; both strings live as long as the library */
 } fa_plan;
 

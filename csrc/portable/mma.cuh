@@ -1,6 +1,7 @@
 // A warp's matrix product on mma.sync, with operands from shared memory or registers.
 #pragma once
 
+#include <cute/arch/mma_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
 #include "shared/tile.cuh"
@@ -75,8 +76,16 @@ FA_DEVICE void multiply_add(Accumulator<Columns> (&sum)[Fragments], Left a, Righ
       FA_UNROLL for (int i = 0; i < 2 * Fragments; ++i) {
         const int m = i / 2, half = i % 2;
         float* d = sum[m].x + 8 * n + 4 * half;
+#if __CUDA_ARCH__ < 800  // Turing has fp16 only, and half the depth
+        FA_UNROLL for (int j = 0; j < 2; ++j) {
+          cute::SM75_16x8x8_F32F16F16F32_TN::fma(d[0], d[1], d[2], d[3], left[m][2 * j],
+                                                 left[m][2 * j + 1], right[2 * half + j], d[0],
+                                                 d[1], d[2], d[3]);
+        }
+#else
         MmaAtom<T>::fma(d[0], d[1], d[2], d[3], left[m][0], left[m][1], left[m][2], left[m][3],
                         right[2 * half], right[2 * half + 1], d[0], d[1], d[2], d[3]);
+#endif
       }
     }
   }

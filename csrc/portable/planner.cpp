@@ -108,7 +108,9 @@ void plan_tiles(const ForwardCall& call, ForwardParams& params, Plan& plan) {
 
 }  // namespace
 
-Refusal check_device(const Device&) { return nullptr; }
+Refusal check_device(const Device& device) {
+  return device.sm >= 80 ? nullptr : "need a GPU from sm_80 on";
+}
 
 bool short_forward_pays(const ForwardCall& call) {
   return call.typical_k() <= 64 && !call.invariant() && short_kernel(call, Role::kPortableShort);

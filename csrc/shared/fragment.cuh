@@ -52,11 +52,16 @@ using OperandOf = Operand<Columns* int(sizeof(T)) / 32>;
 template <class T>
 FA_DEVICE uint32_t to_pair(float low, float high) {
   uint32_t both;
+#if __CUDA_ARCH__ < 800  // Turing converts one value at a time
+  const T pair[2] = {T(low), T(high)};
+  memcpy(&both, pair, sizeof both);
+#else
   if constexpr (std::is_same_v<T, bf16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   }
+#endif
   return both;
 }
 

@@ -19,6 +19,10 @@ namespace fa {
   X(kHopperBackwardFused, "hopper_backward_fused") /* dK, dV and dQ */                    \
   X(kHopperBackwardKeys, "hopper_backward_keys")                                          \
   X(kHopperBackwardQueries, "hopper_backward_queries")                                    \
+  X(kTuringForward, "turing_forward")                                                     \
+  X(kTuringDecode, "turing_forward_decode")                                               \
+  X(kTuringBackwardKeys, "turing_backward_keys")                                          \
+  X(kTuringBackwardQueries, "turing_backward_queries")                                    \
   X(kZeroCounter, "zero_counter")                                                         \
   X(kAppend, "append")                                                                    \
   X(kSplit, "split")                                                                      \

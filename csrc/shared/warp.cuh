@@ -51,8 +51,12 @@ FA_DEVICE float max_lanes(float x) {
 
 // Unlike fminf, this does not hide a NaN.
 FA_DEVICE float min_or_nan(float a, float b) {
+#if __CUDA_ARCH__ < 800
+  return a > b || b != b ? b : a;
+#else
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
+#endif
 }
 
 FA_DEVICE float fast_exp2(float x) {

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 class Kernel(NamedTuple):
     """The main kernel of one pass."""
 
-    family: str  # hopper, portable, portable-99k, triton or reference
+    family: str  # hopper, portable, portable-99k, turing, triton or reference
     direction: Literal["forward", "backward"]
     name: str
 

@@ -22,7 +22,7 @@ CUTLASS = "nvidia-cutlass==4.2.0.0"
 # Without nvvm and crt, pip mixes releases and ptxas fails.
 NVCC = "cuda-toolkit[nvcc,nvvm,crt,cudart,cccl]==13.0.2"
 PYPI_TOOLKIT = Toolkit(
-    None, "13.0.88", frozenset({80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121})
+    None, "13.0.88", frozenset({75, 80, 86, 87, 88, 89, 90, 100, 103, 110, 120, 121})
 )
 _NVCC_PARTS = ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")
 

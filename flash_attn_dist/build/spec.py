@@ -105,7 +105,7 @@ def make_spec(machine: Machine, settings: Settings) -> BuildSpec:
         return BuildSpec(pure=reason)
     required, optional = _listed(machine, settings)
     old = sorted(sm for sm in required if sm < OLDEST_SM)
-    skipped = dict.fromkeys(old, "GPUs before sm_80 run on the Triton or the reference family")
+    skipped = dict.fromkeys(old, "GPUs before sm_75 run on the Triton or the reference family")
     spec = BuildSpec(tuple(sorted(required - set(old))), tuple(sorted(optional)), skipped)
     if spec.targets:
         return _with_flags(spec, settings.disabled)
@@ -115,4 +115,4 @@ def make_spec(machine: Machine, settings: Settings) -> BuildSpec:
             f"The {native[0]} in this machine would have none either.",
             fix="set FLASH_ATTN_CUDA_ARCHS=native",
         )
-    return replace(spec, pure="every target is older than sm_80")
+    return replace(spec, pure="every target is older than sm_75")

@@ -10,12 +10,12 @@ from flash_attn_dist.device_code import OLDEST_SM, cubin_runs_on
 from flash_attn_dist.kernels import Code, units
 
 HOPPER = 90
-# The fewest cubins that cover every GPU from Ampere on. Tegra boards (87, 110) need their own.
-RELEASE_TARGETS = (80, 87, 90, 100, 110, 120)
+# The fewest cubins that cover every GPU from Turing on. Tegra boards (87, 110) need their own.
+RELEASE_TARGETS = (75, 80, 87, 90, 100, 110, 120)
 
 # The first nvcc for each capability. Only advice and the spelling check use it: nvcc is asked.
 FIRST_NVCC = {
-    **dict.fromkeys((80, 86, 87, 89, 90), (12, 0)),
+    **dict.fromkeys((75, 80, 86, 87, 89, 90), (12, 0)),
     **dict.fromkeys((100, 101, 110, 120), (12, 8)),
     **dict.fromkeys((103, 121), (12, 9)),
     88: (13, 0),

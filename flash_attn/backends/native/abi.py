@@ -10,7 +10,7 @@ import torch
 
 VERSION = 2
 ELEMENTS = {torch.float16: 0, torch.bfloat16: 1, torch.float8_e4m3fn: 2, torch.float32: 3}
-FAMILIES = {"auto": 0, "hopper": 1, "portable": 2, "portable-99k": 3}
+FAMILIES = {"auto": 0, "hopper": 1, "portable": 2, "portable-99k": 3, "turing": 4}
 OK, NEEDS_WORKSPACE, INVALID, NOT_BUILT, NO_CODE, CUDA_ERROR = range(6)
 
 # Every field is one word of eight bytes, so there is no padding.
