@@ -13,10 +13,13 @@ import torch
 from flash_attn.backends import reference
 from flash_attn.backends.interface import Backend
 from flash_attn.backends.native import Native, gpu_of
+from flash_attn.backends.native.loader import library_for
+from flash_attn.backends.turing import Turing
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.settings import BACKENDS, Settings
 
-_FIRST_NATIVE_SM = 80
+_FIRST_PORTABLE_SM = 80
+_TURING_SM = 75
 _FIRST_TRITON_SM = 70
 
 _open_blocks: dict[object, str] = {}  # of `use_backend`, oldest first
@@ -73,7 +76,9 @@ def _choose(device: torch.device, dtype: torch.dtype, _epoch: object) -> Backend
         return _triton()
     if name == "reference" or device.type != "cuda":
         return reference
-    if name == "auto" and not torch.version.hip and gpu_of(device).sm < _FIRST_NATIVE_SM:
+    if name == "turing" and not torch.version.hip:
+        return _turing(device, dtype)
+    if name == "auto" and not torch.version.hip and gpu_of(device).sm < _FIRST_PORTABLE_SM:
         return _for_old_gpu(device, dtype)
     if dtype == torch.float32:
         raise Problem(
@@ -105,18 +110,39 @@ def _triton() -> Backend:
 
 def _for_old_gpu(device: torch.device, dtype: torch.dtype) -> Backend:
     gpu = gpu_of(device)
+    if gpu.sm != _TURING_SM:
+        return _fallback(device, dtype, f"the {gpu} predates flash-attn's CUDA kernels")
+    if dtype == torch.float16:
+        try:
+            library_for(device)
+        except Problem as missing:
+            return _fallback(device, dtype, f"{missing.what} (`flash-attn doctor` says why)")
+    return _turing(device, dtype)
+
+
+def _turing(device: torch.device, dtype: torch.dtype) -> Backend:
+    def fallback(missing: str) -> Backend:
+        return _fallback(device, dtype, f"the turing family has no kernels for {missing}")
+
+    if dtype != torch.float16:
+        return fallback(str(dtype))
+    return Turing(Native(device, "turing"), fallback)
+
+
+def _fallback(device: torch.device, dtype: torch.dtype, why: str) -> Backend:
+    """Who serves a GPU before sm_80 where no native kernel does."""
     backend: Backend = reference
-    if gpu.sm < _FIRST_TRITON_SM:
+    if gpu_of(device).sm < _FIRST_TRITON_SM:
         reason = "Triton does not support it either"
     elif dtype != torch.float16:
-        reason = "Triton can use it only in float16"
+        reason = "before sm_80, Triton has only float16"
     else:
         try:
             backend, reason = _triton(), "it compiles at first use"
         except Problem as missing:
             reason = missing.what
     name = "reference" if backend is reference else "triton"
-    _warn_once(f"the {gpu} predates flash-attn's CUDA kernels; using the {name} backend ({reason})")
+    _warn_once(f"{why}; using the {name} backend ({reason})")
     return backend
 
 

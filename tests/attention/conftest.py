@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import flash_attn
+from flash_attn.backends import selection
 from flash_attn.dispatch import execute
 from flash_attn_dist.errors import Problem
 
-NATIVE = ("hopper", "portable", "portable-99k")
+NATIVE = ("hopper", "portable", "portable-99k", "turing")
 GPU_FAMILIES = [pytest.param(name, marks=pytest.mark.gpu) for name in (*NATIVE, "triton")]
 MEAN = 0.25  # of test data. An error that shrinks a long sum hides among values of mean zero.
 
@@ -26,6 +27,8 @@ class Target:
     kernels: list
 
     def randn(self, *shape, dtype=torch.bfloat16):
+        if self.family == "turing" and dtype is torch.bfloat16:
+            dtype = torch.float16  # its only 16-bit type
         return (torch.randn(*shape, device=self.device) + MEAN).to(dtype)
 
     def ints(self, values):
@@ -40,8 +43,9 @@ def obstacle(family):
     if family == "triton":
         return None if importlib.util.find_spec("triton") else "needs Triton"
     capability = torch.cuda.get_device_capability()
-    if torch.version.hip or capability < (8, 0):
-        return "needs an NVIDIA GPU from sm_80 on"
+    oldest = (7, 5) if family == "turing" else (8, 0)
+    if torch.version.hip or capability < oldest:
+        return f"needs an NVIDIA GPU from sm_{oldest[0]}{oldest[1]} on"
     return "needs an sm_90 GPU" if family == "hopper" and capability != (9, 0) else None
 
 
@@ -79,6 +83,8 @@ def serve_with(family, test):
         flash_attn.record_kernels() as kernels,
     ):
         poison_results(patch)
+        if family == "turing":  # test_selection.py shows where such calls go
+            patch.setattr(selection, "_fallback", lambda device, dtype, why: pytest.skip(why))
         yield Target(family, "cpu" if family == "reference" else "cuda", kernels)
     strangers = {kernel for kernel in kernels if not may_serve(family, kernel, test)}
     assert not strangers, f"these ran in place of {family}: {strangers}"
