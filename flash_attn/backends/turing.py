@@ -1,4 +1,4 @@
-"""Serves float16 on sm_75: the native Turing kernels where they can, and another family elsewhere."""
+"""Serves float16 on sm_75: the native Turing kernels where they can, or else another family."""
 
 from collections.abc import Callable
 

@@ -7,6 +7,7 @@ crash the process. This is a script, and imports nothing of the package.
 from __future__ import annotations
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -25,8 +26,9 @@ def _stages(head_dim: int) -> Iterator[dict[str, Any]]:
     }
     flash_attn = import_module("flash_attn")
     old_gpu = on_gpu and not torch.version.hip and torch.cuda.get_device_capability() < (8, 0)
+    forced = os.environ.get("FLASH_ATTN_BACKEND", "").strip().lower()
     inputs = torch.randn(3, 1, 128, 2, head_dim, generator=torch.Generator().manual_seed(0))
-    inputs = inputs.to(torch.float16 if old_gpu else torch.bfloat16)
+    inputs = inputs.to(torch.float16 if old_gpu or forced == "turing" else torch.bfloat16)
     with flash_attn.record_kernels() as kernels:
         out = flash_attn.flash_attn_func(*inputs.to("cuda" if on_gpu else "cpu"))
     q, k, v = inputs.double().transpose(2, 3)

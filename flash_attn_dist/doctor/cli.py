@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import argparse
 import json
+from dataclasses import replace
 
 from flash_attn_dist.doctor import report
 from flash_attn_dist.doctor.diagnosis import diagnose
 from flash_attn_dist.doctor.facts import gather
+from flash_attn_dist.doctor.features import check_features, feature_problems
 from flash_attn_dist.settings import Settings
 
 
 def _run(arguments: argparse.Namespace) -> int:
     settings, bad_values = Settings().without_bad_values()
     facts = gather(settings)
-    problems = [*bad_values, *diagnose(facts, settings)]
+    if arguments.full and facts.trial.backend:  # otherwise every check would fail alike
+        facts = replace(facts, features=check_features(arguments.timeout))
+    problems = [*bad_values, *diagnose(facts, settings), *feature_problems(facts.features)]
     warnings = settings.check()
     if arguments.json:
         print(json.dumps(report.as_json(facts, problems, warnings), indent=2, default=str))
@@ -23,7 +27,21 @@ def _run(arguments: argparse.Namespace) -> int:
     return 1 if problems else 0
 
 
+def _seconds(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 3600):
+        raise argparse.ArgumentTypeError("give whole seconds from 1 to 3600, such as 300")
+    return int(text)
+
+
 def add_commands(subparsers: argparse._SubParsersAction) -> None:
     parser = subparsers.add_parser("doctor", help="check this install and make one attention call")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--full", action="store_true", help="check every feature against float64")
+    parser.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=120,
+        metavar="SECONDS",
+        help="after which one check of --full counts as hung (default: %(default)s)",
+    )
     parser.set_defaults(run=_run)

@@ -11,6 +11,7 @@ from flash_attn_dist import library
 from flash_attn_dist.build.toolkits import Toolkit, find_toolkits
 from flash_attn_dist.doctor.clients import Gate, find_gates
 from flash_attn_dist.doctor.copies import Copy, Damage, find_copies, find_damage, origins
+from flash_attn_dist.doctor.features import Outcome
 from flash_attn_dist.doctor.trial import Trial, run_trial
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
@@ -33,6 +34,7 @@ class Facts:
     libraries: Mapping[Path, BuildRecord | Problem] = field(default_factory=dict)
     installed: Installed = field(default_factory=Installed)
     gates: Sequence[Gate] = ()
+    features: Sequence[Outcome] = ()  # with --full
 
 
 def gather(settings: Settings) -> Facts:

@@ -11,6 +11,7 @@ from typing import Any
 
 from flash_attn_dist.doctor.copies import Copy
 from flash_attn_dist.doctor.facts import Facts
+from flash_attn_dist.doctor.features import table
 from flash_attn_dist.doctor.trial import Trial
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.record import BuildRecord
@@ -68,6 +69,7 @@ def as_text(facts: Facts, problems: Sequence[Problem], warnings: Sequence[str]) 
         for label, values in _rows(facts).items()
         for index, value in enumerate(values or ["none"])
     ]
+    lines += ["", *table(facts.features)] if facts.features else []
     findings = [*(f"warning: {text}" for text in warnings), *(f"problem: {p}" for p in problems)]
     return "\n".join([*lines, "", *findings, *([] if problems else ["No problems found."])])
 
@@ -81,6 +83,7 @@ def as_json(facts: Facts, problems: Sequence[Problem], warnings: Sequence[str]) 
         "machine": asdict(facts.machine),
         "nvcc": [{"path": kit.nvcc, "version": kit.version} for kit in facts.toolkits],
         "trial": asdict(facts.trial),
+        "features": [asdict(outcome) for outcome in facts.features],
         "copies": [asdict(copy) for copy in facts.copies],
         "libraries": {
             str(p): asdict(r) if isinstance(r, BuildRecord) else None for p, r in libraries

@@ -99,7 +99,9 @@ def check_cell(cell: Cell, wheel: Path, matrix: Matrix, gpu: bool = False) -> No
         python = venv / ("Scripts/python.exe" if cell.os.startswith("windows") else "bin/python")
         commands = install_commands(cell, wheel.absolute(), matrix, venv)
         commands.append([python, "-I", _CHILD, cell.torch, cell.cuda, "cuda" if gpu else "cpu"])
-        if not gpu and not cell.cuda.startswith(ROCM):
+        if gpu:
+            commands.append([python, "-I", "-m", "flash_attn_dist", "doctor", "--full"])
+        elif not cell.cuda.startswith(ROCM):
             commands.append([python, "-I", *_stand_in_script(cell, wheel, Path(scratch))])
         env = neutral(os.environ)
         outputs = [run(f"check {cell}", command, Path(scratch), env) for command in commands]

@@ -1,4 +1,4 @@
-"""Attention written the plain way in float64, and comparisons with it."""
+"""Comparisons with attention written the plain way in float64."""
 
 import math
 from collections import defaultdict
@@ -7,59 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 
 import flash_attn
-
-
-def visible(queries, keys, device, causal=False, window_size=(-1, -1), attention_chunk=0):
-    """(queries, keys): who sees whom."""
-    left, right = (min(side, queries + keys) for side in window_size)
-    mask = torch.ones(queries, keys, dtype=torch.bool, device=device)
-    if left >= 0:
-        mask = mask.triu(keys - queries - left)
-    if causal or right >= 0:
-        mask = mask.tril(keys - queries + (0 if causal else right))
-    if attention_chunk:
-        own = torch.arange(keys - queries, keys, device=device) // attention_chunk
-        mask &= own[:, None] == torch.arange(keys, device=device) // attention_chunk
-    return mask
-
-
-def scores_of(
-    q, k, softmax_scale=None, softcap=0.0, alibi_slopes=None, attn_bias=None, keep=None, **mask
-):
-    """(..., heads, queries, keys) from (..., rows, heads, dim)."""
-    (queries, heads, dim), keys = q.shape[-3:], k.shape[-3]
-    k = k.double().repeat_interleave(heads // k.shape[-2], -2)
-    scores = q.double().transpose(-3, -2) @ k.movedim(-3, -1)
-    scores = scores * (1 / math.sqrt(dim) if softmax_scale is None else softmax_scale)
-    if softcap:
-        scores = (scores / softcap).tanh() * softcap
-    if alibi_slopes is not None:
-        own = torch.arange(keys - queries, keys, device=q.device)
-        distance = (own[:, None] - torch.arange(keys, device=q.device)).abs()
-        scores = scores - alibi_slopes.double()[..., None, None] * distance
-    if attn_bias is not None and attn_bias.dtype == torch.bool:
-        scores = scores.where(attn_bias, -math.inf)
-    elif attn_bias is not None:
-        scores = scores + attn_bias.double()
-    if keep is not None:
-        scores = scores.where(keep, -math.inf)
-    return scores.where(visible(queries, keys, q.device, **mask), -math.inf)
-
-
-def attention(q, k, v, s_aux=None, reweigh=lambda weights: weights, blind=math.inf, **options):
-    """(out, lse). `reweigh` changes the unnormalised weights, as dropout does."""
-    scores = scores_of(q, k, **options)
-    peak = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1, keepdim=True)
-    peak = peak.nan_to_num(neginf=0.0)
-    weights = (scores - peak).exp()
-    total = weights.sum(-1, keepdim=True)
-    if s_aux is not None:
-        total = total + (s_aux.double()[:, None, None] - peak).exp()
-    sees = total > 0
-    total = total.where(sees, 1)
-    v = v.double().repeat_interleave(q.shape[-2] // v.shape[-2], -2).transpose(-3, -2)
-    out = (reweigh(weights) @ v / total).transpose(-3, -2)
-    return out, (peak + total.log()).where(sees, blind)[..., 0]
+from flash_attn.selfcheck.definition import apply_rope, attention, scores_of, visible  # noqa: F401
 
 
 def offsets(lengths):
@@ -86,17 +34,6 @@ def packed_attention(q, k, v, q_rows, k_rows, blind=math.inf, **options):
         out[rows], part = attention(q[rows], k[keys], v[keys], blind=blind, **options)
         lse[:, rows] = part.transpose(0, 1)
     return out, lse
-
-
-def apply_rope(x, cos, sin, positions, interleaved):
-    """The rotary embedding of (..., rows, heads, dim), as a complex product."""
-    size = 2 * cos.shape[-1]
-    pairs = x[..., :size].double().unflatten(-1, (-1, 2) if interleaved else (2, -1))
-    axis = -1 if interleaved else -2
-    angles = torch.complex(cos.double(), sin.double())[positions].unsqueeze(-2)
-    rotated = torch.complex(*pairs.unbind(axis)) * angles
-    rotated = torch.stack((rotated.real, rotated.imag), axis).flatten(-2)
-    return torch.cat((rotated, x[..., size:].double()), -1)
 
 
 def assert_close(got, wanted, name="out", roundings=1):

@@ -1,0 +1,94 @@
+"""Attention written the plain way in float64. It shares no code with any backend."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def visible(
+    queries: int,
+    keys: int,
+    device: torch.device,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    attention_chunk: int = 0,
+) -> Tensor:
+    """(queries, keys): who sees whom."""
+    left, right = (min(side, queries + keys) for side in window_size)
+    mask = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    if left >= 0:
+        mask = mask.triu(keys - queries - left)
+    if causal or right >= 0:
+        mask = mask.tril(keys - queries + (0 if causal else right))
+    if attention_chunk:
+        own = torch.arange(keys - queries, keys, device=device) // attention_chunk
+        mask &= own[:, None] == torch.arange(keys, device=device) // attention_chunk
+    return mask
+
+
+def scores_of(
+    q: Tensor,
+    k: Tensor,
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    attn_bias: Tensor | None = None,
+    keep: Tensor | None = None,
+    **mask: Any,
+) -> Tensor:
+    """(..., heads, queries, keys) from (..., rows, heads, dim)."""
+    (queries, heads, dim), keys = q.shape[-3:], k.shape[-3]
+    k = k.double().repeat_interleave(heads // k.shape[-2], -2)
+    scores = q.double().transpose(-3, -2) @ k.movedim(-3, -1)
+    scores = scores * (1 / math.sqrt(dim) if softmax_scale is None else softmax_scale)
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    if alibi_slopes is not None:
+        own = torch.arange(keys - queries, keys, device=q.device)
+        distance = (own[:, None] - torch.arange(keys, device=q.device)).abs()
+        scores = scores - alibi_slopes.double()[..., None, None] * distance
+    if attn_bias is not None and attn_bias.dtype == torch.bool:
+        scores = scores.where(attn_bias, -math.inf)
+    elif attn_bias is not None:
+        scores = scores + attn_bias.double()
+    if keep is not None:
+        scores = scores.where(keep, -math.inf)
+    return scores.where(visible(queries, keys, q.device, **mask), -math.inf)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    s_aux: Tensor | None = None,
+    reweigh: Callable[[Tensor], Tensor] = lambda weights: weights,
+    blind: float = math.inf,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    """(out, lse). `reweigh` changes the unnormalised weights, as dropout does."""
+    scores = scores_of(q, k, **options)
+    peak = torch.nn.functional.pad(scores.detach(), (0, 1), value=-math.inf).amax(-1, keepdim=True)
+    peak = peak.nan_to_num(neginf=0.0)
+    weights = (scores - peak).exp()
+    total = weights.sum(-1, keepdim=True)
+    if s_aux is not None:
+        total = total + (s_aux.double()[:, None, None] - peak).exp()
+    sees = total > 0
+    total = total.where(sees, 1)
+    v = v.double().repeat_interleave(q.shape[-2] // v.shape[-2], -2).transpose(-3, -2)
+    out = (reweigh(weights) @ v / total).transpose(-3, -2)
+    return out, (peak + total.log()).where(sees, blind)[..., 0]
+
+
+def apply_rope(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
+    """The rotary embedding of (..., rows, heads, dim), as a complex product."""
+    size = 2 * cos.shape[-1]
+    pairs = x[..., :size].double().unflatten(-1, (-1, 2) if interleaved else (2, -1))
+    axis = -1 if interleaved else -2
+    angles = torch.complex(cos.double(), sin.double())[positions].unsqueeze(-2)
+    rotated = torch.complex(*pairs.unbind(axis)) * angles
+    rotated = torch.stack((rotated.real, rotated.imag), axis).flatten(-2)
+    return torch.cat((rotated, x[..., size:].double()), -1)
