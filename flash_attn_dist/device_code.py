@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from flash_attn_dist.machine import Driver, Gpu, minimum_driver
 
 OLDEST_SM = 75  # earlier GPUs are served by the triton and reference families
+FIRST_PORTABLE_SM = 80  # sm_75 runs only the turing family
 THOR = (101, 110)  # one GPU, which CUDA 13 renamed
 _TEGRA = (87, 88, *THOR)  # these neither run nor lend cubins of another capability
 
@@ -57,12 +58,14 @@ class DeviceCode:
     def objections(self, gpus: Iterable[Gpu], driver: Driver | None) -> list[str]:
         """Why this code cannot serve these GPUs; empty if it can.
 
-        An unknown driver is taken to be new enough. GPUs before sm_75 need no library.
+        An unknown driver is taken to be new enough. GPUs before sm_75 need no library. One of
+        sm_75 can use Triton, so it does not stand in the way of code for a later GPU beside it.
         """
         if too_old := driver_objection(self.cuda[0], driver):
             return [f"it holds {self}, but {too_old}"]
         native = dict.fromkeys(gpu for gpu in gpus if gpu.sm >= OLDEST_SM)
-        return [reason for gpu in native if (reason := self._lacks_code(gpu, driver))]
+        later = [gpu for gpu in native if gpu.sm >= FIRST_PORTABLE_SM]
+        return [reason for gpu in later or native if (reason := self._lacks_code(gpu, driver))]
 
     def _lacks_code(self, gpu: Gpu, driver: Driver | None) -> str | None:
         if self.has_cubin_for(gpu.sm):

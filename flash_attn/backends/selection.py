@@ -15,10 +15,10 @@ from flash_attn.backends.interface import Backend
 from flash_attn.backends.native import Native, gpu_of
 from flash_attn.backends.native.loader import library_for
 from flash_attn.backends.turing import Turing
+from flash_attn_dist.device_code import FIRST_PORTABLE_SM
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.settings import BACKENDS, Settings
 
-_FIRST_PORTABLE_SM = 80
 _TURING_SM = 75
 _FIRST_TRITON_SM = 70
 
@@ -78,7 +78,7 @@ def _choose(device: torch.device, dtype: torch.dtype, _epoch: object) -> Backend
         return reference
     if name == "turing" and not torch.version.hip:
         return _turing(device, dtype)
-    if name == "auto" and not torch.version.hip and gpu_of(device).sm < _FIRST_PORTABLE_SM:
+    if name == "auto" and not torch.version.hip and gpu_of(device).sm < FIRST_PORTABLE_SM:
         return _for_old_gpu(device, dtype)
     if dtype == torch.float32:
         raise Problem(

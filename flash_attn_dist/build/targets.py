@@ -7,7 +7,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 
 from flash_attn_dist.device_code import OLDEST_SM, cubin_runs_on
-from flash_attn_dist.kernels import Code, units
+from flash_attn_dist.kernels import PORTABLE, Code, units
 
 HOPPER = 90
 # The fewest cubins that cover every GPU from Turing on. Tegra boards (87, 110) need their own.
@@ -83,7 +83,7 @@ class Gencode:
     def ptx(self) -> int | None:
         """The oldest capability for which all code that later GPUs need has PTX."""
         oldest = (min(self._virtuals(code)) for code in self._codes if not code.exclusive)
-        return max(oldest) if self.with_ptx else None
+        return max(oldest) if self.with_ptx and self._served(PORTABLE) else None
 
     def _virtuals(self, code: Code) -> list[int]:
         return sorted(set(map(code.virtual, self._served(code))))

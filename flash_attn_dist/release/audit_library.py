@@ -10,6 +10,7 @@ from pathlib import Path
 from flash_attn_dist import VERSION
 from flash_attn_dist.build.spec import make_spec
 from flash_attn_dist.build.targets import HOPPER
+from flash_attn_dist.device_code import FIRST_PORTABLE_SM
 from flash_attn_dist.fingerprint import source_fingerprint
 from flash_attn_dist.formats.systems import System
 from flash_attn_dist.machine import Machine
@@ -68,8 +69,8 @@ def _record_faults(spec: WheelSpec, interface: Interface, record: BuildRecord) -
 def _gpu_faults(record: BuildRecord, binary: Binary) -> Iterator[str]:
     if set(binary.cubins) != set(record.cubins):
         yield f"it holds {_targets(binary.cubins)}, and its record says {_targets(record.cubins)}"
-    portable = {count for target, count in binary.cubins.items() if target.isdigit()}
-    if len(portable) > 1:
+    plain = {int(target): count for target, count in binary.cubins.items() if target.isdigit()}
+    if len({count for sm, count in plain.items() if sm >= FIRST_PORTABLE_SM}) > 1:
         yield f"some targets lack kernels that others have: {dict(binary.cubins)}"
     if not binary.names_its_host:
         yield f"its fatbins are not marked for {binary.linkage.platform}"

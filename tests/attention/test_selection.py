@@ -3,6 +3,7 @@
 import re
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from flash_attn.backends.interface import Features
 from flash_attn.backends.selection import select
 from flash_attn.core.checks import check
 from flash_attn.core.request import FIELDS, TENSOR_FIELDS, Request, spelling
+from flash_attn_dist.errors import NoLibrary
 from flash_attn_dist.machine import Gpu
 
 CUDA = torch.device("cuda", 0)
@@ -21,7 +23,12 @@ TRITON = "flash_attn.backends.triton"
 
 @pytest.fixture
 def machine(monkeypatch):
-    def describe(sm=90, hip=None, triton="triton", **environment):
+    def describe(sm=90, hip=None, triton="triton", library=True, **environment):
+        def library_for(device):
+            if not library:
+                raise NoLibrary("there is no library")
+
+        monkeypatch.setattr(selection, "library_for", library_for)
         for name in ("FLASH_ATTN_BACKEND", "FLASH_ATTENTION_TRITON_AMD_ENABLE", "TRITON_INTERPRET"):
             monkeypatch.setenv(name, environment.get(name, ""))
         monkeypatch.setattr(torch.version, "hip", hip)
@@ -57,10 +64,12 @@ def test_choice(machine, facts, wanted):
 @pytest.mark.parametrize(
     ("facts", "dtype", "wanted"),
     [
-        ({"sm": 75}, torch.float16, "triton"),
+        ({"sm": 70}, torch.float16, "triton"),
+        ({"sm": 75, "library": False}, torch.float16, "triton"),
+        ({"FLASH_ATTN_BACKEND": "turing"}, torch.bfloat16, reference),
         ({"sm": 75}, torch.bfloat16, reference),
         ({"sm": 75}, torch.float32, reference),
-        ({"sm": 75, "triton": None}, torch.float16, reference),
+        ({"sm": 70, "triton": None}, torch.float16, reference),
         ({"sm": 61}, torch.float16, reference),
     ],
 )
@@ -86,6 +95,28 @@ def test_no_silent_fallback(machine, facts, dtype, message):
     machine(**facts)
     with pytest.raises(RuntimeError, match=f"(?s){message}"):
         select(CUDA, dtype)
+
+
+@pytest.mark.parametrize("facts", [{"sm": 75}, {"sm": 90, "FLASH_ATTN_BACKEND": "turing"}])
+def test_turing_hands_what_it_lacks_to_triton_with_a_warning(machine, monkeypatch, facts):
+    def family(name):
+        passes = dict.fromkeys(("forward", "backward"), lambda *_: name)
+        return SimpleNamespace(FEATURES=reference.FEATURES, **passes)
+
+    def served(dim, **fields):
+        q = torch.zeros(1, 2, 2, dim, dtype=torch.float16)
+        request, backend = Request(q, q, q, **fields), select(CUDA, torch.float16)
+        return {run(request, check(request), q, q) for run in (backend.forward, backend.backward)}
+
+    machine(triton=family("triton"), **facts)
+    monkeypatch.setattr(selection, "Native", lambda device, name: family(name))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert served(128, softcap=3.0) == {"turing"}
+    with pytest.warns(RuntimeWarning, match="head size 129.*using the triton"):
+        assert served(129) == {"triton"}
+    with pytest.warns(RuntimeWarning, match="attn_bias.*using the triton"):
+        assert served(64, bias=torch.zeros(2, 2)) == {"triton"}
 
 
 def test_use_backend_overrides_the_environment_for_a_while(machine):

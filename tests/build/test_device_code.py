@@ -46,7 +46,9 @@ def test_ptx_does_not_run_on_an_earlier_gpu():
     assert "no code" in DeviceCode((12, 9), ("90",), ptx=90).objections([A100], None)[0]
 
 
-def test_a_gpu_before_sm_80_needs_no_library():
+def test_a_t4_needs_code_only_where_no_later_gpu_does():
+    assert DeviceCode((12, 9), ("75", "80")).objections([T4], None) == []
+    assert "no code for the Tesla T4" in DeviceCode((12, 9), ("80",), 80).objections([T4], None)[0]
     assert DeviceCode((12, 9), ("80",)).objections([T4, A100], None) == []
 
 

@@ -12,6 +12,7 @@ from flash_attn_dist.doctor.diagnosis import diagnose
 from flash_attn_dist.doctor.facts import Facts
 from flash_attn_dist.doctor.report import as_text
 from flash_attn_dist.doctor.trial import Trial
+from flash_attn_dist.machine import Gpu
 from flash_attn_dist.record import BuildRecord
 from flash_attn_dist.settings import Settings
 from tests.build.fakes import A100, H100, T4, fake_smi, machine
@@ -36,7 +37,7 @@ def problems(**changes):
     [
         {},
         {"trial": replace(WORKED, torch="2.10.0a0+b558c986e8.nv25.11")},  # row 11
-        {"machine": machine(T4), "libraries": {}},
+        {"machine": machine(Gpu("V100", 70)), "libraries": {}},
         {"machine": machine(), "trial": ON_CPU, "libraries": {}},
         {"machine": AMD, "trial": replace(WORKED, cuda=None, hip="6.4"), "libraries": {}},
     ],
@@ -59,6 +60,7 @@ def test_healthy_installs(changes):
             "needs driver 580",
         ),
         ({"machine": AMD, "trial": ON_CPU}, "install a ROCm build of torch"),
+        ({"machine": machine(T4)}, "no kernels for the Tesla T4"),
         ({"machine": machine(A100)}, "no kernels for the NVIDIA A100"),
         ({"machine": machine(), "trial": ON_CPU, "fingerprint": "newer"}, "other sources"),
         ({"trial": replace(WORKED, error=float("nan"))}, "the hopper backend is wrong"),

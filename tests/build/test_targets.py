@@ -82,14 +82,21 @@ def test_row_2_a_requested_or_present_gpu_is_never_skipped(asked):
         plan_for("12.6", **asked)
 
 
+def test_a_build_for_sm_75_has_only_turing_kernels_and_serves_no_later_gpu():
+    plan = plan_for(archs="75")
+    assert {unit.source.partition("/")[0] for unit in plan.units} == {"turing", "support"}
+    assert (plan.gencode.cubin_names, plan.gencode.ptx) == (("75",), None)
+    assert plan_for(archs="75;80").gencode.ptx == 80
+
+
 def test_old_entries_are_noted_and_skipped():
-    plan = as_json(plan_for(TORCH_CUDA_ARCH_LIST="5.2 7.5 8.0 9.0+PTX"))
-    assert plan["skipped"] == ["sm_52", "sm_75"]
+    plan = as_json(plan_for(TORCH_CUDA_ARCH_LIST="5.2 7.0 7.5 8.0 9.0+PTX"))
+    assert plan["skipped"] == ["sm_52", "sm_70"]
 
 
 def test_only_old_entries_on_a_new_gpu_are_an_error():
     with pytest.raises(Problem, match="H100"):
-        plan_for(host=machine(H100), TORCH_CUDA_ARCH_LIST="7.5")
+        plan_for(host=machine(H100), TORCH_CUDA_ARCH_LIST="7.0")
 
 
 @pytest.mark.parametrize(
@@ -112,7 +119,7 @@ def test_a_gpu_here_that_the_list_leaves_out_is_noted():
 def test_a_platform_tag_makes_the_local_gpu_and_driver_irrelevant():
     host = machine(A100, driver="535.1")
     plan = plan_for("13.0", host, FLASH_ATTN_PLATFORM_TAG="manylinux_2_28_aarch64")
-    assert plan.gencode.cubins == (80, 87, 90, 100, 110, 120)
+    assert plan.gencode.cubins == (75, 80, 87, 90, 100, 110, 120)
 
 
 def test_every_requested_target_gets_a_cubin_or_an_error():
@@ -142,7 +149,8 @@ AMD = machine(amd_gpus=("gfx1100",))
         (machine(H100, amd_gpus=("gfx1036",)), {}, False),
         (machine(H100), {"BUILD_TARGET": "ROCm"}, True),
         (machine(), {"FLASH_ATTENTION_TRITON_AMD_ENABLE": "TRUE"}, True),
-        (machine(T4), {}, True),
+        (machine(Gpu("V100", 70)), {}, True),
+        (machine(T4), {}, False),
         (machine(T4, Gpu("L4", 89)), {}, False),
         (machine(system="darwin"), {}, True),
     ],

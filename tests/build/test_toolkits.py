@@ -36,7 +36,7 @@ def test_what_real_releases_answer():
     assert toolkit("12.0").version == "12.0.76" and max(toolkit("12.0").targets) == 90
     assert {101, 103, 121} <= toolkit("12.9").targets
     assert requirements.PYPI_TOOLKIT.version == toolkit("13.0").version
-    assert toolkit("13.0").targets - requirements.PYPI_TOOLKIT.targets == {75}
+    assert requirements.PYPI_TOOLKIT.targets == toolkit("13.0").targets
 
 
 def test_every_place_is_searched_in_order(tmp_path, monkeypatch):

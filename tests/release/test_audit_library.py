@@ -35,6 +35,11 @@ def test_a_sound_library():
     assert faults() == []
 
 
+def test_sm_75_has_fewer_kernels_than_the_other_targets():
+    cubins = BINARY.cubins + Counter({"75": 3})
+    assert faults(record={"cubins": tuple(cubins)}, binary={"cubins": cubins}) == []
+
+
 @pytest.mark.parametrize(
     ("change", "fault"),
     [

@@ -86,7 +86,7 @@ def test_other_spellings_mean_the_same(read, old, new):
         ("exclude:", "  '2.10': {}\nexclude:", 14, "duplicate key '2.10'.* line 11"),
         ("[3.10, 3.13t]", "[3.10, 3.10]", 13, "listed twice"),
         ("[3.10, 3.13t]", "[3.1, 3.13t]", 13, "such as 3.10"),
-        ("[80, 90]", "[75]", 9, "not a GPU target with kernels"),
+        ("[80, 90]", "[70]", 9, "not a GPU target with kernels"),
         ("[12.6, 12.8]", "[12.6, 13.0]", 12, r"no wheel serves torch 2.10\+cu130"),
         ("[12]", "[12, rocm]", 7, "cannot serve ROCm"),
         ("    reason: It does not exist.\n", "", 15, "'reason' is missing"),

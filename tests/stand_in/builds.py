@@ -1,4 +1,4 @@
-"""The two real builds that all tests share. Their objects stay in the usual cache between runs."""
+"""The real builds that all tests share. Their objects stay in the usual cache between runs."""
 
 import os
 import subprocess
@@ -19,6 +19,7 @@ _OTHER_SIZES = [flag for flag in FEATURES if flag.startswith("HDIM") and flag !=
 SLIM_FLAGS = ("FP16", "SOFTCAP", *_OTHER_SIZES)
 SETTINGS = {
     "full": {"FLASH_ATTN_CUDA_ARCHS": "90", "FLASH_ATTN_CHECK_KERNELS": "1"},
+    "turing": {"FLASH_ATTN_CUDA_ARCHS": "75"},
     "slim": {
         "FLASH_ATTN_CUDA_ARCHS": ";".join(map(str, RELEASE_TARGETS)),
         **{DISABLE_PREFIX + flag: "1" for flag in SLIM_FLAGS},
@@ -87,3 +88,8 @@ def full(full_build, programs):
 @pytest.fixture(scope="session")
 def slim(slim_build, programs):
     return Harness(slim_build.library, programs)
+
+
+@pytest.fixture(scope="session")
+def turing(shared_folder, provided, programs):
+    return Harness(_shared_build("turing", shared_folder, provided).library, programs)

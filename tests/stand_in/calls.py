@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass, field
 
 ELEMENTS = {"fp16": 0, "bf16": 1, "e4m3": 2}
-AUTO, HOPPER, PORTABLE, PORTABLE_99K = range(4)
+AUTO, HOPPER, PORTABLE, PORTABLE_99K, TURING = range(5)
 STREAM = 0x5EED
 HEAD_SIZES = (32, 64, 96, 128, 192, 256)
 _BYTES = {"fp16": 2, "bf16": 2, "e4m3": 1, "fp32": 4, "int32": 4}

@@ -18,6 +18,7 @@ class Gpu:
 
 
 GPUS = {
+    "T4": Gpu(sm=75, multiprocessors=40, shared_kib=64, l2_mib=4),
     "A100": Gpu(sm=80, multiprocessors=108, shared_kib=163, l2_mib=40),
     "Orin": Gpu(sm=87, multiprocessors=16, shared_kib=163, l2_mib=4),
     "RTX4090": Gpu(sm=89, multiprocessors=128, shared_kib=99, l2_mib=72),

@@ -87,7 +87,7 @@ def check_against_full(outcome, planned, built):
         assert set(named) <= {DISABLE_PREFIX + flag for flag in SLIM_FLAGS}
 
 
-@pytest.mark.parametrize("name", GPUS)
+@pytest.mark.parametrize("name", [name for name in GPUS if name != "T4"])  # see test_turing.py
 def test_every_plan_fits_and_row_33_only_a_missing_kernel_refuses_a_call(full, slim, name):
     gpu, built = GPUS[name], set(slim.names.values())
     resources = kernels_for(slim.library, gpu.sm)
@@ -109,7 +109,7 @@ def test_every_kernel_is_reached_and_fits_an_h100(full):
     resources = kernels_for(full.library, gpu.sm)
     for launch in launches.values():
         check_resources(launch, resources, gpu)
-    for other in ("A100", "RTX4090"):
+    for other in ("T4", "A100", "RTX4090"):
         launches |= {k.symbol: k for o in as_any_gpu(full, GPUS[other]) for k in o.launches}
     assert sorted(full.names[symbol] for symbol in full.names.keys() - launches) == []
 

@@ -1,4 +1,4 @@
-"""The `hopper` and `portable` families, which live in the C library."""
+"""The `hopper`, `portable` and `turing` families, which live in the C library."""
 
 from flash_attn.backends.native.backend import Native
 from flash_attn.backends.native.loader import gpu_of
