@@ -88,11 +88,8 @@ def _sinks(data: Data) -> Pairs:
 
 
 def _lse(data: Data) -> Pairs:
-    inputs = data.qkv()
-    error = (
-        flash_attn_func(*inputs.values(), return_attn_probs=True)[1]
-        - attention(*inputs.values())[1]
-    )
+    q, k, v = data.qkv().values()
+    error = flash_attn_func(q, k, v, return_attn_probs=True)[1] - attention(q, k, v)[1]
     return {"lse": (error.exp(), torch.ones_like(error))}
 
 

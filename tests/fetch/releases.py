@@ -10,7 +10,9 @@ from flash_attn_dist.formats.manifest import File, Manifest, Wheel
 from flash_attn_dist.record import BuildRecord
 
 ROOT = PACKAGE.parent
-RECORD = BuildRecord(VERSION, package_fingerprint(), "12.9.86", ("80", "90", "100", "120"), 80)
+RECORD = BuildRecord(
+    VERSION, package_fingerprint(), "12.9.86", ("75", "80", "90", "100", "120"), 80
+)
 SOURCES = wheel_sources(ROOT)
 
 
