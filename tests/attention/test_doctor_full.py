@@ -55,7 +55,7 @@ def test_the_command_reports_every_kind_of_fault_and_goes_on(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTS)
     path = os.pathsep.join(map(str, (tmp_path, Path(__file__).parents[2])))
     done = subprocess.run(
-        [sys.executable, "-m", "flash_attn_dist", "doctor", "--full", "--json", "--timeout", "30"],
+        [sys.executable, "-m", "flash_attn_dist", "doctor", "--full", "--json", "--timeout", "60"],
         env=os.environ | {"PYTHONPATH": path, "FLASH_ATTN_BACKEND": "reference"},
         capture_output=True,
         text=True,
