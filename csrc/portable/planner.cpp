@@ -108,8 +108,9 @@ void plan_tiles(const ForwardCall& call, ForwardParams& params, Plan& plan) {
 
 }  // namespace
 
+// A GPU before sm_75 has no family to go on to. Its launch fails with FA_NO_CODE.
 Refusal check_device(const Device& device) {
-  return device.sm >= 80 ? nullptr : "need a GPU from sm_80 on";
+  return device.sm == 75 ? "need a GPU from sm_80 on" : nullptr;
 }
 
 bool short_forward_pays(const ForwardCall& call) {
