@@ -76,6 +76,8 @@ def poison_results(patch):
 def serve_with(family, test):
     if reason := obstacle(family):
         pytest.skip(reason)
+    if family == "turing" and test.get_closest_marker("native_may_refuse"):
+        pytest.skip("the turing family hands these features to Triton")
     torch.manual_seed(zlib.crc32(test.name.encode()))
     with (
         pytest.MonkeyPatch.context() as patch,
