@@ -132,9 +132,11 @@ FA_DEVICE auto key_loader(const ForwardParams& params, Mapped from, const int& d
     FA_ROLLED for (int tile = 0; tile < job.tiles.count; ++tile) {
       const int key = job.tiles.begin + tile * C::kKeys;
       if (p.cache.page_table) {
-        load_pages<T>(ring, tiles, from, p.cache, params.page_box, job.sequence.k, head, key);
+        load_pages<T>(ring, tiles, from, p.cache, params.page_box, job.sequence.k, head, key,
+                      params.key_policy);
       } else {
-        load<T>(ring, tiles, from, job.sequence.k, head, key);
+        load<T>(ring, tiles, from.map, Place(from.tensor, job.sequence.k, key, head), C::kKeys,
+                params.key_policy);
       }
     }
   };
@@ -207,7 +209,8 @@ FA_DEVICE void produce_forward(const ForwardParams& params, const TensorMaps& ma
       if (!partials.splits) return params.schedule.count + params.last_wave.schedule.count;
       return uniform(split_of(partials, opaque(p.batch) + 1).first_index);
     };
-    lead_jobs(
+    // Wide tiles have no register for drawing ahead, and their jobs are long.
+    lead_jobs<(C::kHeadDim <= 128)>(
         shared.queue, params.schedule, count,
         [&](int index) { return plan_forward_job<C>(params, index); },
         [&, load_k = k_loader(0)](const Job& job) mutable {

@@ -34,8 +34,9 @@ struct JobQueue {
 };
 
 // The leader: plan(index) makes each job, which this warp announces and then serves. It
-// draws the next index only afterwards, as a job that is claimed early cannot go to an idler SM.
-template <class Count, class Plan, class Serve>
+// draws the next index afterwards, as a job that is claimed early cannot go to an idler SM. Only
+// among many short jobs does it draw ahead, since there the leader is the limit.
+template <bool MayDrawAhead = true, class Count, class Plan, class Serve>
 FA_DEVICE void lead_jobs(JobQueue& queue, const Schedule& schedule, Count count, Plan plan,
                          Serve serve) {
   Producer ring(queue.pipeline);
@@ -45,13 +46,16 @@ FA_DEVICE void lead_jobs(JobQueue& queue, const Schedule& schedule, Count count,
     ring.commit();
     return slot;
   };
-  const auto draw = [&] {
+  const auto start_draw = [&] {
     pdl_wait();
-    return uniform(lane() == 0 ? atomicAdd(schedule.counter, 1) : 0);
+    return lane() == 0 ? atomicAdd(schedule.counter, 1) : 0;
   };
-  for (int index = schedule.draws_first ? draw() : blockIdx.x; index < count();) {
+  for (int index = schedule.draws_first ? uniform(start_draw()) : blockIdx.x; index < count();) {
+    const bool ahead = MayDrawAhead && index >= gridDim.x && index < schedule.draws_ahead_until;
+    int next = ahead ? start_draw() : index;
     if (const Job job = plan(index); job.exists) serve(announce(job));
-    index = (schedule.counter ? draw() : index) + (schedule.draws_first ? 0 : gridDim.x);
+    if (schedule.counter && !ahead) next = start_draw();
+    index = (schedule.counter ? uniform(next) : index) + (schedule.draws_first ? 0 : gridDim.x);
   }
   announce(Job{});
 }

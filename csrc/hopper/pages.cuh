@@ -12,7 +12,8 @@ namespace fa::hopper {
 // `box` is at least 8, and divides the page, the tile and `first`. A lane copies one box.
 template <class T, class AnyTile, int Stages>
 FA_DEVICE void load_pages(Producer<Stages>& ring, AnyTile (&tiles)[Stages], Mapped from,
-                          const Cache& cache, int box, const Span& keys, int head, int first) {
+                          const Cache& cache, int box, const Span& keys, int head, int first,
+                          uint64_t policy) {
   const int row = lane() * box, left = keys.length - first - row;
   const bool copies = row < AnyTile::kRows;
   const PagedRow place = copies && left > 0 ? readable_page(cache, keys, first + row) : PagedRow{};
@@ -20,7 +21,7 @@ FA_DEVICE void load_pages(Producer<Stages>& ring, AnyTile (&tiles)[Stages], Mapp
   AnyTile& tile = tiles[ring.wait()];
   uint64_t& barrier = ring.expect(sizeof(AnyTile));
   if (copies)
-    copy_boxes<T>(tile, row, barrier, from.map, Place(from.tensor, page, place.row, head));
+    copy_boxes<T>(tile, row, barrier, from.map, Place(from.tensor, page, place.row, head), policy);
 }
 
 // Each lookup above would otherwise wait for DRAM.

@@ -40,6 +40,12 @@ Refusal check_scores(const Call& call, Role role) {
 // start by a microsecond, which only a long call can spare.
 bool draws_first(const Call& call) { return call.operations() > 150e9; }
 
+// Short jobs hide a draw behind the job before, but for the last waves, which must stay balanced.
+int draws_ahead_until(const Call& call, const Schedule& schedule) {
+  const double longest = std::min<double>(call.longest_k, 4 * call.keys_seen());
+  return schedule.counter && longest <= 4400 ? schedule.count - 4 * call.multiprocessors : 0;
+}
+
 // The map of Q, or of a tensor of its shape, spans one GQA group if a tile folds heads in.
 MapShapes map_shapes(const Problem& p, int bytes, const Tensor& out, int heads, int box_positions,
                      int box_heads, int box_keys) {
@@ -263,6 +269,8 @@ Refusal plan_forward(const ForwardCall& call, Plan& plan) {
   ForwardParams params = forward_params(call);
   plan_append(call, params, plan);
   params.fold = tiling.fold;
+  const bool one_reader = call.longest_q <= tiling.positions && tiling.fold.chunks.value == 1;
+  if (one_reader && (p.keys.used || p.cache.page_table)) params.key_policy = streaming_policy(call);
   params.page_box = p.cache.page_table ? page_box(p, kernel) : 0;
   params.key_alignment = params.page_box > 0 ? params.page_box : call.attention.dropout > 0 ? 2 : 1;
   MapShapes maps =
@@ -284,6 +292,7 @@ Refusal plan_forward(const ForwardCall& call, Plan& plan) {
   if (splits) {
     plan_splits(call, kernel, call.multiprocessors, params, plan);
   } else if (order.counter) {
+    order.draws_ahead_until = draws_ahead_until(call, order);
     // This one must not start early: the attention kernel reads its inputs without waiting for it.
     plan.launches.push_back({&support_kernel(Role::kZeroCounter), 1, order.counter, {}, false});
   }
@@ -315,6 +324,7 @@ Refusal plan_backward(const BackwardCall& call, Plan& plan) {
     params.schedule = order;
     params.schedule.draws_first = draws_first(call);
     if (call.uneven() || params.schedule.draws_first) params.schedule.counter = counter++;
+    params.schedule.draws_ahead_until = draws_ahead_until(call, params.schedule);
     return Launch{&kernel, std::min(order.count, call.multiprocessors), params, maps};
   };
   plan.add_main(launch(keys, call.schedule(p.keys, {keys.keys, p.heads / params.members}),

@@ -42,9 +42,9 @@ struct Place {
 // Copies one box of rows to each panel of a tile, from `tile_row` on. For one lane.
 template <class T, class AnyTile>
 FA_DEVICE void copy_boxes(AnyTile& tile, int tile_row, uint64_t& barrier, const TensorMap& map,
-                          const Place& at) {
+                          const Place& at, uint64_t policy = kEvictNormal) {
   FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
-    cute::SM90_TMA_LOAD_5D::copy(&map, &barrier, kEvictNormal, tile.panels[panel] + tile_row * 128,
+    cute::SM90_TMA_LOAD_5D::copy(&map, &barrier, policy, tile.panels[panel] + tile_row * 128,
                                  panel * 128 / int(sizeof(T)), at.row, at.head, at.low, at.high);
   }
 }
@@ -68,10 +68,10 @@ FA_DEVICE void store(Consumer<Stages>& ring, AnyTile (&tiles)[Stages], const Ten
 // Fills the pipeline's next tile with a box of so many rows.
 template <class T, class AnyTile, int Stages>
 FA_DEVICE void load(Producer<Stages>& ring, AnyTile (&tiles)[Stages], const TensorMap& map,
-                    const Place& at, int rows = AnyTile::kRows) {
+                    const Place& at, int rows = AnyTile::kRows, uint64_t policy = kEvictNormal) {
   AnyTile& tile = tiles[ring.wait()];
   uint64_t& barrier = ring.expect(rows * 128 * AnyTile::kPanels);
-  if (lane() == 0) copy_boxes<T>(tile, 0, barrier, map, at);
+  if (lane() == 0) copy_boxes<T>(tile, 0, barrier, map, at, policy);
 }
 
 // The same, with the rows of a span from `first`.

@@ -23,6 +23,7 @@ int64_t output_rows(const ForwardCall& call) {
 ForwardParams forward_params(const ForwardCall& call) {
   ForwardParams params{};
   params.problem = call.problem;
+  params.key_policy = kEvictNormal;
   params.sinks = call.given.sinks;
   params.blind_lse = float(call.given.blind_lse);
   if (const fa_descale* given = call.given.descale) {
@@ -85,6 +86,17 @@ int visible_keys(const ForwardCall& call) {
   return int(std::min<int64_t>(call.longest_k, int64_t{left} + call.longest_q));
 }
 
+int64_t most_evicted_keys(const ForwardCall& call) {
+  const Problem& p = call.problem;
+  const int64_t values = int64_t{p.kv_heads} * (p.head_dim + p.value_dim);
+  return int64_t{6} * call.device.l2_bytes / (values * element_bytes(call.attention.element));
+}
+
+uint64_t streaming_policy(const ForwardCall& call) {
+  const int64_t keys = int64_t{call.problem.batch} * visible_keys(call);
+  return keys <= most_evicted_keys(call) ? kEvictFirst : kEvictNormal;
+}
+
 void reserve_partials(const ForwardCall& call, int splits, int64_t rows, ForwardParams& params,
                       Plan& plan) {
   Partials& partials = params.partials;
@@ -126,9 +138,15 @@ void plan_splits(const ForwardCall& call, const Entry& kernel, int blocks, Forwa
       queries.offsets && queries.rows / call.problem.batch < call.longest_q / 4;
   params.schedule.count =
       checked_count(forced ? whole * parts : std::min(whole * parts, whole + 8 * blocks));
-  plan.launches.push_back(
-      {&support_kernel(Role::kSplit), 1,
-       SplitParams{call.problem, params.schedule, params.partials, kernel.keys, blocks, forced}});
+  // One more block on each SM prefetches, if the GPU has the instruction.
+  const Problem& p = call.problem;
+  const Entry& split = support_kernel(Role::kSplit);
+  const int64_t heads = int64_t{p.batch} * p.kv_heads;
+  const int threads = call.device.sm < 90 ? 0 : (call.multiprocessors - 1) * split.threads;
+  const int keys = int(std::min<int64_t>(threads / heads, visible_keys(call)));
+  plan.launches.push_back({&split, 1 + int(ceil_div(keys * heads, split.threads)),
+                           SplitParams{p, params.schedule, params.partials, kernel.keys, blocks,
+                                       keys, element_bytes(call.attention.element), forced}});
 }
 
 void plan_merge(const ForwardCall& call, ForwardParams params, Plan& plan) {

@@ -16,6 +16,13 @@ bool decodes(const ForwardCall& call, int most_rows);
 // The most keys that one sequence's queries can see.
 int visible_keys(const ForwardCall& call);
 
+// Keys that are read once should not push out what other kernels have left in L2. So up to this
+// many, over the whole batch, are evicted first. A larger call streams a little faster without
+// that.
+int64_t most_evicted_keys(const ForwardCall& call);
+// The policy for a cache whose keys each have one reader, as far as the host knows its lengths.
+uint64_t streaming_policy(const ForwardCall& call);
+
 void reserve_partials(const ForwardCall& call, int splits, int64_t rows, ForwardParams& params,
                       Plan& plan);
 // Whether the keys of a kernel with tiles of queries may be worth splitting.

@@ -34,7 +34,7 @@ class Share {
       : params_(params), index_(index), sequence_(params.shares.parts.divide(index)) {
     const Problem& p = params.problem;
     const Shares& shares = params.shares;
-    evicts_ = int64_t{p.batch} * ceil_div(p.cache.capacity, TileKeys) <= shares.most_evicted;
+    evicts_ = params.key_policy == kEvictFirst;
     if (shares.count == 0) return;
     FA_ROLLED for (int i = threadIdx.x; i < p.batch; i += blockDim.x) {
       lengths[i] = length_of(find_sequence(p, i));

@@ -77,11 +77,10 @@ void plan_decode(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   const int units = p.kv_heads * ceil_div(call.longest_q * p.group.value, kernel.queries);
   Shares& shares = params.shares = choose_shares(call, kernel, units);
   shares.longest_q = call.longest_q;
-  // Keys that are read once should not push out what other kernels have left in L2. A call that
-  // is much larger than L2 streams a little faster without that policy.
-  const int64_t tile_bytes = int64_t{2} * kernel.keys * p.kv_heads * (p.head_dim + p.value_dim);
-  if (units == p.kv_heads)
-    shares.most_evicted = int(int64_t{5} * call.device.l2_bytes / tile_bytes);
+  if (units == p.kv_heads) {
+    shares.most_evicted = int(most_evicted_keys(call) / kernel.keys);
+    params.key_policy = streaming_policy(call);
+  }
   const int64_t count = shares.count ? shares.count : int64_t{p.batch} * shares.parts.value;
   if (shares.count || shares.parts.value > 1) {
     const int64_t rows = (shares.count ? 2 : 1) * count * shares.longest_q * p.heads;

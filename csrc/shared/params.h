@@ -101,6 +101,7 @@ struct Schedule {
   bool reverse;           // whether a sequence's last tile is its longest
   int* counter;           // zeroed; where persistent blocks draw indices. If null, they stride.
   bool draws_first;       // even a block's first index comes from the counter
+  int draws_ahead_until;  // below this index, a block draws its next job as it starts one
 };
 
 // How a Hopper warpgroup's 64 rows hold a GQA group: the same few positions of one head after
@@ -185,8 +186,9 @@ struct ForwardParams {
   Fold fold;
   Partials partials;
   Shares shares;
-  int key_alignment;  // of a job's first key
-  int page_box;       // rows of a page that one TMA copy takes
+  int key_alignment;    // of a job's first key
+  int page_box;         // rows of a page that one TMA copy takes
+  uint64_t key_policy;  // in L2, unless the decode kernel finds it from the lengths
   const float* sinks;
   float blind_lse;
   Descale q_descale, k_descale, v_descale;
@@ -209,8 +211,9 @@ struct SplitParams {
   Schedule schedule;  // of the attention kernel; its count is the most that the splits may make
   Partials partials;
   int tile_keys;
-  int blocks;        // that run at once
-  int forced_parts;  // 0 lets the kernel choose
+  int blocks;                          // that run at once
+  int prefetched_keys, element_bytes;  // of each sequence
+  int forced_parts;                    // 0 lets the kernel choose
 };
 
 // The backward's scratch pads each sequence to whole granules, so that tiles need no bounds.

@@ -34,21 +34,28 @@ FA_DEVICE int last_positive_offset(const int* offsets, int end) {
   return offsets[low];
 }
 
-FA_DEVICE int packed_start(const Axis& axis, int index, int batch) {
-  if (index < 0) return 0;
-  if (index > batch) return axis.rows;
-  int offset = axis.offsets[index];
-  if (offset <= 0) [[unlikely]]
+FA_DEVICE int given_offset(const Axis& axis, int index, int batch) {
+  return index < 0 ? 0 : index > batch ? axis.rows : axis.offsets[index];
+}
+
+FA_DEVICE int mended_offset(const Axis& axis, int index, int offset) {
+  if (offset <= 0 && index > 0) [[unlikely]]
     offset = last_positive_offset(axis.offsets, index);
-  return min(offset, axis.rows);
+  return clamp(offset, 0, axis.rows);
+}
+
+FA_DEVICE int packed_start(const Axis& axis, int index, int batch) {
+  return mended_offset(axis, index, given_offset(axis, index, batch));
 }
 
 // The room that a sequence has on an axis, used or not.
 FA_DEVICE Span room(const Axis& axis, int index, int batch) {
   if (!axis.offsets) [[likely]]
     return is_filler(index, batch) ? Span{} : Span{index, 0, axis.rows};
-  const int start = packed_start(axis, index, batch);
-  return {0, start, max(packed_start(axis, index + 1, batch) - start, 0)};
+  const int first = given_offset(axis, index, batch), next = given_offset(axis, index + 1, batch);
+  const int start = mended_offset(axis, index, first);
+  // An offset of the tail ends an empty sequence, so it needs no search.
+  return {0, start, max(clamp(next, 0, axis.rows) - start, 0)};
 }
 
 FA_DEVICE Span query_span(const Problem& p, int index) {

@@ -80,6 +80,29 @@ struct Totals {
   }
 };
 
+// Memory would be idle while the plan is made. So further blocks bring each sequence's first keys,
+// which any plan needs, into L2. A thread takes one head of one key.
+FA_DEVICE void prefetch_keys(const SplitParams& params) {
+#if __CUDA_ARCH__ >= 900
+  const Problem& p = params.problem;
+  const unsigned index = (blockIdx.x - 1) * kSplitThreads + threadIdx.x, row = index / p.kv_heads;
+  const int sequence = row / params.prefetched_keys;
+  if (sequence >= p.batch) return;
+  const Sequence s = find_sequence(p, sequence);
+  const int key = Band(p, s).keys_of(0).begin + row % params.prefetched_keys;
+  if (s.q.length == 0 || key >= s.k.length) return;
+  const PagedRow at =
+      p.cache.page_table ? readable_page(p.cache, s.k, key) : PagedRow{s.k.batch, s.k.start + key};
+  const auto prefetch = [&](const Tensor& from, int width) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                     from.at(at.page, at.row, index % p.kv_heads)),
+                 "r"(width * params.element_bytes));
+  };
+  prefetch(p.k, p.head_dim);
+  prefetch(p.v, p.value_dim);
+#endif
+}
+
 template <class T>
 __global__ __launch_bounds__(kSplitThreads) void split(const __grid_constant__ SplitParams params) {
   describe_kernel<SupportKernel<T, kSplitThreads, 0>, Role::kSplit>();
@@ -88,6 +111,7 @@ __global__ __launch_bounds__(kSplitThreads) void split(const __grid_constant__ S
   __shared__ Totals totals_of[kSplitWarps][32];
   __shared__ Load loads[kMaxSplitBatch + 2];  // from sequence -1
   pdl_wait_and_launch();
+  if (blockIdx.x > 0) return prefetch_keys(params);
   float tiles = 0;
   FA_ROLLED for (int i = threadIdx.x; i < batch + 2; i += kSplitThreads) {
     tiles += (loads[i] = Load(params, i - 1)).tiles();

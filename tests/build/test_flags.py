@@ -47,6 +47,8 @@ def test_random_combinations():
         plan = plan_for(archs=archs, **disabling(*flags))
         left, full = kernels(*flags, archs=archs), kernels(archs=archs)
         forbidden = {k for k in full for f in flags & set(FORBIDS) if re.search(FORBIDS[f], k)}
+        if flags >= {"ALIBI", "DROPOUT"}:
+            forbidden |= {k for k in full if "biased" in k}
         assert left <= full - forbidden
         # Nothing else goes, but variants and helpers of features that were also turned off.
         basic = {

@@ -161,8 +161,14 @@ void splits() {
   const Batch batch(pick({2, 40}), pick({1, 20}), 30000);
   const Problem p = batch.call().problem;
   std::vector<Split> table(p.batch + 3);
-  SplitParams params{p,   some_schedule(batch),         {table.data(), pick({100, 50000})},
-                     128, batch.device.multiprocessors, pick({0, 0, 3})};
+  SplitParams params{p,
+                     some_schedule(batch),
+                     {table.data(), pick({100, 50000})},
+                     128,
+                     batch.device.multiprocessors,
+                     0,
+                     2,
+                     pick({0, 0, 3})};
   params.schedule.interleaves = draw(0, 1);
   params.schedule.count += pick({10, 200});
   simt::run_block(support::kSplitThreads, [&] { support::split<bf16>(params); });

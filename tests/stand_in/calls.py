@@ -135,7 +135,7 @@ class _Maker:
         )
         if self.chance(0.1):
             self.set(dropout=0.1, rng_state=self.ints("rng_state", (rng.getrandbits(31), 0, 4, 0)))
-        if self.chance(0.1):
+        if self.chance(0.15):
             slopes = self.buffer("alibi_slopes", self.batch * self.heads, "fp32")
             self.set(alibi_slopes=slopes, alibi_batch_stride=rng.choice((0, self.heads)))
 

@@ -22,7 +22,7 @@ RESERVED_SHARED_BYTES = 1024  # from sm_90 on, cuobjdump counts what the driver 
 
 @cache
 def seeded_calls():
-    return [make_call(seed) for seed in range(3000)]
+    return [make_call(seed) for seed in range(4000)]
 
 
 def as_any_gpu(full, gpu):

@@ -26,7 +26,7 @@ struct Index {
 struct uint4 {
   unsigned x, y, z, w;
 };
-inline Index threadIdx, blockDim;
+inline Index threadIdx, blockIdx, blockDim;
 
 namespace simt {
 
