@@ -40,10 +40,12 @@ Refusal check_scores(const Call& call, Role role) {
 // start by a microsecond, which only a long call can spare.
 bool draws_first(const Call& call) { return call.operations() > 150e9; }
 
-// Short jobs hide a draw behind the job before, but for the last waves, which must stay balanced.
-int draws_ahead_until(const Call& call, const Schedule& schedule) {
+// Finding a packed sequence takes the leader about as long as a short job runs. So such jobs hide
+// their draw behind the job before, but for the last waves, which must stay balanced.
+int draws_ahead_until(const ForwardCall& call, const Schedule& schedule) {
   const double longest = std::min<double>(call.longest_k, 4 * call.keys_seen());
-  return schedule.counter && longest <= 4400 ? schedule.count - 4 * call.multiprocessors : 0;
+  const bool pays = call.problem.queries.offsets && longest <= 4400;
+  return pays ? schedule.count - 4 * call.multiprocessors : 0;
 }
 
 // The map of Q, or of a tensor of its shape, spans one GQA group if a tile folds heads in.
@@ -324,7 +326,6 @@ Refusal plan_backward(const BackwardCall& call, Plan& plan) {
     params.schedule = order;
     params.schedule.draws_first = draws_first(call);
     if (call.uneven() || params.schedule.draws_first) params.schedule.counter = counter++;
-    params.schedule.draws_ahead_until = draws_ahead_until(call, params.schedule);
     return Launch{&kernel, std::min(order.count, call.multiprocessors), params, maps};
   };
   plan.add_main(launch(keys, call.schedule(p.keys, {keys.keys, p.heads / params.members}),
