@@ -1,6 +1,7 @@
 """The benchmark's arithmetic and its command. Nothing here asserts a speed."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +11,7 @@ from flash_attn.benchmark.results import OURS, OURS_FP8, Results, Row
 from flash_attn.benchmark.workloads import Workload, workloads
 from tests.attention.definition import assert_close, visible
 
+FIGURES = Path(__file__).parents[3] / "docs/figures"
 FAILED = {"group": "host", "case": "", "unit": "", "errors": {OURS: "no kernels"}}
 
 
@@ -48,6 +50,14 @@ def test_table_json_and_chart(transformers, tmp_path, capsys):
     assert all(OURS in row.figures for rows in groups.values() for row in rows)
     assert main(["--load", str(saved), "--chart", str(chart)]) == 0
     assert capsys.readouterr().out == table and "decode: GB/s" in chart.read_text()
+
+
+@pytest.mark.parametrize("path", sorted(FIGURES.glob("*.json")), ids=lambda path: path.name)
+def test_saved_figures_load(path, capsys):
+    """Release 0.1.0 wrote those of the portable and Triton families."""
+    assert main(["--load", str(path)]) == 0
+    table = capsys.readouterr().out
+    assert all(row["case"] in table for row in json.loads(path.read_bytes())["rows"])
 
 
 @pytest.mark.parametrize(
