@@ -170,10 +170,13 @@ class ForwardConsumer {
     Scores scores;
     // Where the registers allow, the epilogue starts beside both products.
     constexpr bool kBeside = kOverlapped && !C::kBiased;
+    // So does the next job's mask, except in the one tile where nvcc 12 would spill for it.
+    constexpr bool kRowsFirst = __CUDACC_VER_MAJOR__ < 13 && C::kTall && C::kHeadDim <= 64;
     if constexpr (kBeside) start_pair<true>(scores);
     const Epilogue epilogue = start_epilogue();
+    if constexpr (kRowsFirst) set_up_rows();
     if constexpr (!kBeside) start_pair<true>(scores);
-    set_up_rows();
+    if constexpr (!kRowsFirst) set_up_rows();
     finish_pair<true>(scores);
     write(epilogue);
     out_.fill(0);
