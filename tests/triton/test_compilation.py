@@ -26,7 +26,9 @@ GPUS = {
     "sm_75": ("cuda", 75, 32, 64 * KB, r"fma\.rn\.f32"),  # Triton leaves its tensor cores unused
     "sm_86": ("cuda", 86, 32, 99 * KB, r"mma\.sync"),
     "sm_90": ("cuda", 90, 32, 227 * KB, r"wgmma\.mma_async|mma\.sync"),
+    "sm_100": ("cuda", 100, 32, 227 * KB, r"tcgen05\.mma"),
 }
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100
 MULTIPLYING = {"forward", "backward_queries", "backward_keys"}
 NARROW_LOAD = r"global_load_(ushort|short|u16|d16)|ld\.global\.[bu]16"  # where alignment was lost
 
@@ -55,6 +57,7 @@ def check_compiled(name, *requests):
         compiled = variant.compile(gpu)
         names.add(compiled.name)
         assert compiled.metadata.shared <= gpu.shared_memory, compiled.name
+        assert (getattr(compiled.metadata, "tmem_size", 0) or 0) <= TENSOR_MEMORY_COLUMNS
         assembly = compiled.asm["amdgcn" if gpu.target.backend == "hip" else "ptx"]
         if compiled.name in MULTIPLYING:
             assert re.search(GPUS[name][-1], assembly), compiled.name
@@ -99,6 +102,12 @@ def cast(request, dtype):
 @pytest.mark.parametrize(("name", "dim"), [("sm_75", 256), ("sm_86", 64), ("sm_90", 128)])
 def test_each_table_of_nvidia_tiles_compiles(name, dim):
     assert check_compiled(name, dense(dim=dim)) == MULTIPLYING
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_b200_uses_its_new_tensor_cores_and_fits(dim):
+    assert check_compiled("sm_100", cast(dense(300, 300, dim=dim), torch.bfloat16)) == MULTIPLYING
 
 
 @pytest.mark.slow
