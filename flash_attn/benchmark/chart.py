@@ -10,7 +10,8 @@ from matplotlib.patches import Patch
 from flash_attn.benchmark.results import COLUMNS, LESS_IS_BETTER, Results, Row
 
 _PALETTE = "#56b4e9", "#0067a5", "#e69f00", "#9a9a9a", "#5c5c5c", "#cc79a7", "#009e73"
-_COLOURS = dict(zip(COLUMNS, _PALETTE, strict=True))
+# The families never share a chart with PyTorch's backends, so they take the same colours.
+_COLOURS = dict(zip(COLUMNS, _PALETTE + _PALETTE[2:], strict=True))
 _LOSS = "#c22f1d"
 _TITLE_ROWS, _INCHES_PER_ROW = 2, 0.3
 
@@ -33,7 +34,9 @@ def draw(results: Results, path: Path) -> None:
                 _panel(axes, rows)
         shown = [name for name in COLUMNS if any(name in row.figures for row in results.rows)]
         legend = [Patch(color=_COLOURS[name], label=name) for name in shown]
-        title = "Labels: speed over PyTorch's fastest (for FP8, over our bf16); losses are red"
+        usual = "PyTorch's fastest (for FP8, over our bf16)"
+        first = results.rows[0]
+        title = f"Labels: speed over {first.rival() if first.families() else usual}; losses are red"
         figure.legend(handles=legend, loc="outside lower center", ncols=5, title=title)
         figure.suptitle(results.machine)
         figure.savefig(path, dpi=110)

@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -12,10 +13,11 @@ from flash_attn.benchmark.fused import measure_fused
 from flash_attn.benchmark.measure import measure
 from flash_attn.benchmark.results import OURS, Results, Row, summary, table_head, table_line
 from flash_attn.benchmark.training import measure_training
-from flash_attn.benchmark.workloads import UNITS, workloads
+from flash_attn.benchmark.workloads import UNITS, usual_dtype, workloads
 from flash_attn_dist.errors import Problem
 
 _TOY_DIVISOR = 128
+_WITHOUT_FAMILIES = ("fp8", "training", "fused", "memory")
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 
@@ -23,6 +25,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exit status: 0 fine, 1 a problem, 2 wrong usage."""
     parser = argparse.ArgumentParser("python -m flash_attn.benchmark", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=UNITS, default=UNITS, help="groups to run")
+    parser.add_argument(
+        "--families", action="store_true", help="compare our families of kernels, not PyTorch's"
+    )
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to try it on any machine")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf")
@@ -41,7 +46,9 @@ def _run(options: argparse.Namespace) -> int:
         results = _show(saved.machine, (row for row in saved.rows if row.group in options.only))
     else:
         device = _device(options.toy)
-        results = _show(_describe(device), _measure_all(options.only, device, options.toy))
+        groups = _with_families(options.only) if options.families else options.only
+        rows = _measure_all(groups, device, options.toy, options.families)
+        results = _show(_describe(device), rows)
     if options.json:
         results.save(options.json)
     if options.chart and results.rows:
@@ -64,6 +71,13 @@ def _check_outputs(json: Path | None, chart: Path | None) -> None:
         raise Problem("--chart needs matplotlib", fix="pip install matplotlib")
 
 
+def _with_families(groups: Sequence[str]) -> list[str]:
+    if kept := [group for group in groups if group not in _WITHOUT_FAMILIES]:
+        return kept
+    others = ", ".join(group for group in UNITS if group not in _WITHOUT_FAMILIES)
+    raise Problem(f"--families does not apply to {', '.join(groups)}", fix=f"name any of {others}")
+
+
 def _device(toy: bool) -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda")
@@ -79,11 +93,16 @@ def _describe(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(device)}, {versions}"
 
 
-def _measure_all(groups: Sequence[str], device: torch.device, toy: bool) -> Iterator[Row]:
+def _measure_all(
+    groups: Sequence[str], device: torch.device, toy: bool, families: bool
+) -> Iterator[Row]:
     torch.manual_seed(0)
     for work in workloads():
         if work.group in groups:
-            yield measure(work.shrunk(_TOY_DIVISOR) if toy else work, device)
+            typed = (
+                replace(work, dtype=usual_dtype(device)) if work.dtype == torch.bfloat16 else work
+            )
+            yield measure(typed.shrunk(_TOY_DIVISOR) if toy else typed, device, families)
     if "training" in groups:
         yield measure_training(device, _TOY_DIVISOR if toy else 1)
     yield from measure_fused(groups, device, _TOY_DIVISOR if toy else 1)

@@ -60,6 +60,26 @@ def contenders(work: Workload, qkv: _Inputs) -> Iterator[Contender]:
         yield Contender(FLASH, _pytorch_flash(work, *qkv))
 
 
+def family_contenders(work: Workload, qkv: _Inputs) -> Iterator[Contender]:
+    """Ours as it is set up, and then forced to each family that the device can run."""
+    call = _ours(work, *qkv)
+    yield Contender(OURS, call)
+    for family in families_of(qkv[0].device):
+        yield Contender(family, call, partial(flash_attn.use_backend, family))
+
+
+def families_of(device: torch.device) -> tuple[str, ...]:
+    """Those that could be the fastest on it."""
+    if device.type != "cuda":
+        return ("reference",)
+    if torch.version.hip:
+        return ("triton",)
+    capability = torch.cuda.get_device_capability(device)
+    if capability < (8, 0):
+        return ("turing", "triton") if capability == (7, 5) else ("triton",)
+    return ("hopper", "portable", "triton") if capability == (9, 0) else ("portable", "triton")
+
+
 def fits_sdpa(work: Workload) -> bool:
     """`scaled_dot_product_attention` has equal lengths, no window, and a top-left causal mask."""
     return not (work.ragged or work.window or (work.causal and (work.queries or 1) > 1))

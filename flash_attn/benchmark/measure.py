@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from flash_attn.benchmark import timing
-from flash_attn.benchmark.contenders import contenders, make_inputs
+from flash_attn.benchmark.contenders import contenders, family_contenders, make_inputs
 from flash_attn.benchmark.results import Row
 from flash_attn.benchmark.workloads import UNITS, Workload
 
@@ -27,10 +27,11 @@ def noting_failure(row: Row, name: str) -> Iterator[None]:
         row.errors[name] = str(error).strip().partition("\n")[0][:160]
 
 
-def measure(work: Workload, device: torch.device) -> Row:
+def measure(work: Workload, device: torch.device, families: bool = False) -> Row:
     """Contenders run in one order and then in the other, so that none gains from a cooler chip."""
     row, qkv = Row(work.group, str(work), UNITS[work.group]), make_inputs(work, device)
-    clock, field = _CLOCKS.get(work.group, timing.device_seconds), list(contenders(work, qkv))
+    clock = _CLOCKS.get(work.group, timing.device_seconds)
+    field = list((family_contenders if families else contenders)(work, qkv))
     fastest: dict[str, float] = {}
     for name, call, context in (*field, *reversed(field)):
         with noting_failure(row, name), context():

@@ -11,7 +11,8 @@ from flash_attn_dist.errors import Problem
 OURS, OURS_FP8 = "flash-attn", "flash-attn FP8"
 CUDNN, FLASH, SDPA = "PyTorch cuDNN", "PyTorch flash", "PyTorch sdpa"
 EAGER, COPY = "PyTorch eager", "plain copy"
-COLUMNS = (OURS_FP8, OURS, CUDNN, FLASH, SDPA, EAGER, COPY)
+FAMILIES = ("hopper", "portable", "turing", "triton", "reference")
+COLUMNS = (OURS_FP8, OURS, CUDNN, FLASH, SDPA, EAGER, COPY, *FAMILIES)
 LESS_IS_BETTER = ("host", "vision", "text", "serving", "fused", "memory")
 _FORMAT = 1
 
@@ -26,8 +27,18 @@ class Row:
     figures: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
+    def families(self) -> list[str]:
+        """Our own families, if the case was run on those in place of PyTorch's backends."""
+        return [name for name in FAMILIES if name in self.figures or name in self.errors]
+
+    def rival(self) -> str:
+        """What `speedup` compares with."""
+        if self.families():
+            return "the fastest family"
+        return "our bf16" if self.group == "fp8" else "PyTorch's fastest"
+
     def speedup(self) -> float | None:
-        """Our speed over the fastest of PyTorch's; for FP8, over our own bf16."""
+        """Our speed over that of `rival`."""
         if self.group == "memory":
             return None
         power = -1 if self.group in LESS_IS_BETTER else 1
@@ -83,6 +94,8 @@ def table_line(row: Row) -> str:
 
 
 def _columns(row: Row) -> Sequence[str]:
+    if families := row.families():
+        return OURS, *families
     return {
         "fp8": (OURS_FP8, OURS, CUDNN, FLASH),
         "training": (OURS, SDPA),
@@ -105,6 +118,5 @@ def summary(results: Results) -> Iterator[str]:
     """The geometric mean and the worst of each group's speedups."""
     for group, rows in results.groups().items():
         if ratios := [ratio for row in rows if (ratio := row.speedup())]:
-            rival = "our bf16" if group == "fp8" else "PyTorch's fastest"
-            mean = statistics.geometric_mean(ratios)
+            mean, rival = statistics.geometric_mean(ratios), rows[0].rival()
             yield f"{group:9}{mean:5.2f}x {rival} (worst {min(ratios):.2f}x of {len(ratios)})"

@@ -5,13 +5,13 @@ import torch
 from flash_attn.benchmark import timing
 from flash_attn.benchmark.measure import noting_failure
 from flash_attn.benchmark.results import OURS, SDPA, Row
-from flash_attn.benchmark.workloads import UNITS
+from flash_attn.benchmark.workloads import UNITS, usual_dtype
 
 _TOKENS, _LAYERS = 16384, 4
 
 
 def measure_training(device: torch.device, divisor: int) -> Row:
-    """Forward, backward and AdamW in bf16. `divisor` shrinks the sequence and the widths."""
+    """Forward, backward and AdamW. `divisor` shrinks the sequence and the widths."""
     tokens = _TOKENS // divisor
     row = Row("training", f"{_LAYERS} Llama layers, 1 x {tokens} h24/8 d128", UNITS["training"])
     for name, implementation in ((OURS, "flash_attention_2"), (SDPA, "sdpa")):
@@ -37,7 +37,7 @@ def _step_seconds(implementation: str, tokens: int, device: torch.device, diviso
     )
     with device:
         model = transformers.AutoModelForCausalLM.from_config(
-            config, attn_implementation=implementation, dtype=torch.bfloat16
+            config, attn_implementation=implementation, dtype=usual_dtype(device)
         )
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     batch = torch.randint(config.vocab_size, (1, tokens), device=device)

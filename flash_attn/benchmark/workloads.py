@@ -106,6 +106,12 @@ class Workload:
         return sum(min(row + 1, reach) for row in range(max(keys - queries, 0), keys))
 
 
+def usual_dtype(device: torch.device) -> torch.dtype:
+    """bf16, or fp16 on a GPU that only emulates it."""
+    emulated = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.float16 if emulated else torch.bfloat16
+
+
 def _documents(count: int, mean: int) -> tuple[int, ...]:
     rng = random.Random(count)
     return tuple(16 + int(rng.expovariate(1 / mean)) for _ in range(count))

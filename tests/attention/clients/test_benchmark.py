@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
+import flash_attn
 from flash_attn.benchmark.command import main
-from flash_attn.benchmark.contenders import contenders, fits_sdpa, make_inputs
+from flash_attn.benchmark.contenders import contenders, families_of, fits_sdpa, make_inputs
 from flash_attn.benchmark.results import OURS, OURS_FP8, Results, Row
-from flash_attn.benchmark.workloads import Workload, workloads
+from flash_attn.benchmark.workloads import Workload, usual_dtype, workloads
 from tests.attention.definition import assert_close, visible
 
 FIGURES = Path(__file__).parents[3] / "docs/figures"
@@ -29,6 +31,7 @@ def test_speedups():
     assert Row("vision", "", "µs", figures).speedup() == 0.5
     assert Row("fp8", "", "", figures | {OURS_FP8: 9.0}).speedup() == 1.5
     assert Row("decode", "", "", {OURS: 1.0}).speedup() is None
+    assert Row("forward", "", "", {OURS: 3.0, "portable": 3.0, "triton": 6.0}).speedup() == 0.5
 
 
 def test_contenders_compute_the_same_thing(on_device):
@@ -50,6 +53,44 @@ def test_table_json_and_chart(transformers, tmp_path, capsys):
     assert all(OURS in row.figures for rows in groups.values() for row in rows)
     assert main(["--load", str(saved), "--chart", str(chart)]) == 0
     assert capsys.readouterr().out == table and "decode: GB/s" in chart.read_text()
+
+
+@pytest.mark.parametrize(
+    ("capability", "families"),
+    [
+        ((7, 0), ("triton",)),
+        ((7, 5), ("turing", "triton")),
+        ((8, 9), ("portable", "triton")),
+        ((9, 0), ("hopper", "portable", "triton")),
+        ((10, 0), ("portable", "triton")),
+    ],
+)
+def test_the_families_of_each_gpu(monkeypatch, capability, families):
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert families_of(torch.device("cuda")) == families
+
+
+def test_each_family_serves_its_own_column(tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    saved, chart = tmp_path / "run.json", tmp_path / "chart.svg"
+    with flash_attn.record_kernels() as kernels:
+        assert main(["--toy", "--families", "--only", "host", "fused", "--json", str(saved)]) == 0
+    table, (row,) = capsys.readouterr().out, Results.load(saved).rows
+    families = families_of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    assert {kernel.family.removesuffix("-99k") for kernel in kernels} == set(families)
+    assert set(row.figures) == {OURS, *families}
+    assert table.splitlines()[2].split()[-len(families) :] == list(families)
+    assert main(["--load", str(saved), "--chart", str(chart)]) == 0
+    assert capsys.readouterr().out == table and "the fastest family" in chart.read_text()
+    assert main(["--toy", "--families", "--only", "fused"]) == 1
+    assert "does not apply to fused" in capsys.readouterr().err
+
+
+def test_a_gpu_without_bf16_is_timed_in_fp16(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    assert usual_dtype(torch.device("cuda")) == torch.float16
+    assert usual_dtype(torch.device("cpu")) == torch.bfloat16
 
 
 @pytest.mark.parametrize("path", sorted(FIGURES.glob("*.json")), ids=lambda path: path.name)
