@@ -41,10 +41,11 @@ def packed():
 
 
 def paged_decode():
+    """Two sequences might share a page, so their new rows are appended by a launch of its own."""
     flash_attn.flash_attn_with_kvcache(
-        *(randn(1, 1, 8), randn(8, 256, 2), randn(8, 256, 2), randn(1, 1, 2), randn(1, 1, 2)),
-        cache_seqlens=ints(2000),
-        block_table=ints(*range(8))[None],
+        *(randn(2, 1, 8), randn(8, 256, 2), randn(8, 256, 2), randn(2, 1, 2), randn(2, 1, 2)),
+        cache_seqlens=ints(1000, 900),
+        block_table=ints(*range(8)).view(2, 4),
     )
 
 
