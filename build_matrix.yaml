@@ -29,12 +29,12 @@ wheels:
     os: linux-x86_64
     serves: [11, 12]
     nvcc: &cu12 12.9.86
-    tested: &x86 Run on an H100; only compiled for other GPUs.
+    tested: Only compiled; the same sources have run on an H100, as nvcc 13.0 builds them.
   cu13-linux-x86_64:
     os: linux-x86_64
     serves: [13]
     nvcc: &cu13 13.0.88
-    tested: *x86
+    tested: Run on an H100; only compiled for other GPUs.
   cu12-linux-aarch64:
     os: linux-aarch64
     serves: [12]
