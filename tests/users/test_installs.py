@@ -80,7 +80,8 @@ def test_row_26_an_app_frozen_by_pyinstaller(run, pure_install, tmp_path):
         f"{FIND}\nfrom importlib import metadata\nprint(metadata.version('flash-attn'))\n"
         "def attend():\n    import flash_attn\n"
     )
-    others = [f"--exclude-module={name}" for name in ("triton", "numpy", "requests", "tqdm")]
+    large = ("triton", "transformers", "matplotlib", "einops", "numpy", "requests", "tqdm")
+    others = [f"--exclude-module={name}" for name in large]
     freeze = (sys.executable, "-m", "PyInstaller", "--exclude-module=torch", *others, "app.py")
     run(*freeze, PYTHONPATH=str(pure_install))
     pure_install.rename(tmp_path / "gone")
