@@ -38,13 +38,8 @@ EXTENTS = {
     "transposed_v.data": lambda p: p["problem.kv_heads"] * p["transposed_v.head_stride"],
     "rotated_q.data": lambda p: _tensor(p, "rotated_q"),
     "problem.q.data": lambda p: _tensor(p, "problem.q"),
-    **{
-        f"{sweep}.{name}": lambda p, sweep=sweep, whole=name == "next_slice": (
-            4 * (p[f"{sweep}.counters"] if whole else 1)
-        )
-        for sweep in ("scratch.sweep", "sweep")
-        for name in ("next_slice", "zeroed", "finished", "converted")
-    },
+    "scratch.sweep.next_slice": lambda p: 4 * p["scratch.sweep.counters"],
+    "sweep.next_slice": lambda p: 4 * p["sweep.counters"],
     "scratch.counters": lambda p: 8,
     "scratch.lse": _statistics,
     "scratch.minus_delta": _statistics,
@@ -98,6 +93,10 @@ def faults(outcome):
         for name in filter(p.get, event.pointers):
             if name.endswith("opaque[0]"):  # a tensor map has no end; another pointer tells it
                 yield from claim(name, p[name], lambda: 1)
+            elif name.endswith(("sweep.zeroed", "sweep.finished", "sweep.converted")):
+                array = name.rpartition(".")[0] + ".next_slice"
+                if not 0 < p[name] - p[array] < EXTENTS[array](p):
+                    yield f"{name} lies outside the sweeper's counters"
             elif name not in EXTENTS and p[name] - BASE >= call.end:
                 yield f"{name} is in the workspace: add its extent to {__name__}"
             else:
