@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
-from functools import partial
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,7 @@ class Source:
     """
 
     name: str
-    flags: tuple[str, ...] = ()  # each leaves the file out
-    narrow_flag: str = ""  # leaves out its sizes up to 256
+    flag: str = ""  # leaves the file out
     modified: bool = True  # whether it has variants for modified scores
     fp8: tuple[int, ...] = ()  # the head sizes that have e4m3 too
     code: Code | None = None  # if not the family's
@@ -60,10 +58,7 @@ class Family:
 
 
 _SIZES = tuple((size, size) for size in (64, 96, 128, 192, 256))
-_MASKED, _GENERAL = ((64, 64), (128, 128)), ((64, 64), (128, 128), (256, 256))
-_WIDE, _LATENT, _ANY_SIZE = (512, 512), (64, 512), (0, 0)
-_BACKWARD = Source("backward", flags=("BACKWARD",))
-_unmodified = partial(Source, modified=False)  # their scores are plain, or modified at run time
+_BACKWARD = Source("backward", flag="BACKWARD")
 _BIAS_FLAGS = ("ALIBI", "DROPOUT")  # both together leave out the biased variants
 _ELEMENT_FLAGS = {"fp16": "FP16", "e4m3": "FP8"}
 
@@ -73,14 +68,7 @@ FAMILIES = (
         code=HOPPER,
         sizes=(*_SIZES, (192, 128)),
         modifiers=("SOFTCAP",),
-        sources=(
-            _BACKWARD,
-            Source("forward", fp8=(64, 128, 256)),
-            _unmodified("masked_backward", ("BACKWARD", "MASKS"), sizes=_MASKED),
-            _unmodified("masked_forward", ("MASKS",), sizes=_MASKED),
-            _unmodified("wide_backward", ("BACKWARD",), sizes=(_WIDE,)),
-            _unmodified("wide_forward", sizes=(_WIDE, _LATENT)),
-        ),
+        sources=(_BACKWARD, Source("forward", fp8=(64, 128, 256))),
         hot=True,
         biased=(64, 96, 128),
     ),
@@ -89,15 +77,7 @@ FAMILIES = (
         code=PORTABLE,
         sizes=_SIZES,
         modifiers=("SOFTCAP", "ALIBI", "DROPOUT"),
-        sources=(
-            _BACKWARD,
-            Source("forward"),
-            _unmodified("decode", code=PDL),
-            _unmodified("fp8_decode", ("FP8",), code=PDL, sizes=_GENERAL),
-            _unmodified("general_backward", ("BACKWARD",), "MASKS", sizes=(*_GENERAL, _WIDE)),
-            _unmodified("general_forward", (), "MASKS", sizes=(*_GENERAL, _WIDE, _LATENT)),
-            _unmodified("bias_gradient", ("BACKWARD", "MASKS"), sizes=(_ANY_SIZE,)),
-        ),
+        sources=(_BACKWARD, Source("forward"), Source("decode", modified=False, code=PDL)),
     ),
     Family(
         folder="turing",
@@ -141,16 +121,14 @@ class Variant:
 
     def removed_by(self, disabled: Set[str]) -> list[str]:
         """Those of the FLASH_ATTENTION_DISABLE_ suffixes in `disabled` that leave it out."""
-        flags = [*self.source.flags, _ELEMENT_FLAGS.get(self.element, ""), f"HDIM{self.head_dim}"]
-        # Whoever needs no size 256 needs no wider one.
-        flags += ["HDIM256", "HDIM512"] if self.value_dim > 256 else [self.source.narrow_flag]
+        flags = [self.source.flag, _ELEMENT_FLAGS.get(self.element, ""), f"HDIM{self.head_dim}"]
         if self.value_dim != self.head_dim:
             flags.append(f"HDIMDIFF{self.head_dim}")
         if self.modified and disabled >= set(self.family.modifiers):
             flags += self.family.modifiers
         if self.biased and disabled >= set(_BIAS_FLAGS):
             flags += _BIAS_FLAGS
-        return [flag for flag in dict.fromkeys(flags) if flag in disabled]
+        return [flag for flag in flags if flag in disabled]
 
 
 @dataclass(frozen=True)
@@ -174,7 +152,7 @@ def _variants_of(family: Family, source: Source) -> Iterator[Variant]:
         for element in (*family.elements, *fp8):
             for modified in (False, True) if source.modified else (False,):
                 yield Variant(family, source, head_dim, value_dim, element, modified)
-            if head_dim in family.biased and source.modified and element != "e4m3":
+            if head_dim in family.biased and element != "e4m3":
                 yield Variant(family, source, head_dim, value_dim, element, False, biased=True)
 
 
@@ -208,9 +186,8 @@ def _unit(name: str, kept: list[Variant]) -> Unit:
 
 def units(disabled: Set[str], targets: Collection[int]) -> list[Unit]:
     """Everything for nvcc to compile."""
-    left = [variant for variant in variants(targets) if not variant.removed_by(disabled)]
     groups: dict[str, list[Variant]] = {}
-    if any(variant.head_dim for variant in left):  # a kernel for any size only follows another
-        for variant in left:
+    for variant in variants(targets):
+        if not variant.removed_by(disabled):
             groups.setdefault(f"{variant.stem}_{variant.size}", []).append(variant)
     return [*(_unit(name, kept) for name, kept in groups.items()), SUPPORT]

@@ -60,16 +60,9 @@ FA_DEVICE int new_vectors(const Problem& p) {
   return (p.head_dim + p.value_dim) * sizeof(T) / 16;
 }
 
-// Writes 16 bytes of a new row as they are. `byte` is their place in that row.
-struct StoreUnchanged {
-  FA_DEVICE void operator()(char* head, int byte, uint4 x, bool) const {
-    *reinterpret_cast<uint4*>(head + byte) = x;
-  }
-};
-
-template <class T, class Store = StoreUnchanged>
+template <class T>
 FA_DEVICE void append_vector(const Problem& p, const NewRows& rows, int sequence, const Span& span,
-                             int row, int head, int vector, Store store = {}) {
+                             int row, int head, int vector) {
   const int key_bytes = p.head_dim * sizeof(T);
   const bool is_key = 16 * vector < key_bytes;
   const int byte = is_key ? 16 * vector : 16 * vector - key_bytes;
@@ -78,7 +71,7 @@ FA_DEVICE void append_vector(const Problem& p, const NewRows& rows, int sequence
                       is_key ? rows.rotary.dim : 0, rotary_start(p, rows.rotary, sequence) + row);
   const PagedRow place = writable_place(p, sequence, int64_t{p.keys.used[sequence]} + row);
   if (place.page < 0) return;
-  store((is_key ? p.k : p.v).at(place.page, place.row, head), byte, x, is_key);
+  *reinterpret_cast<uint4*>((is_key ? p.k : p.v).at(place.page, place.row, head) + byte) = x;
 }
 
 }  // namespace fa
