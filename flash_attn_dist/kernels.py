@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Set
 from dataclasses import dataclass
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class Source:
     """
 
     name: str
-    flag: str = ""  # leaves the file out
+    flags: tuple[str, ...] = ()  # each leaves the file out
+    narrow_flag: str = ""  # leaves out its sizes up to 256
     modified: bool = True  # whether it has variants for modified scores
     fp8: tuple[int, ...] = ()  # the head sizes that have e4m3 too
     code: Code | None = None  # if not the family's
@@ -58,7 +60,10 @@ class Family:
 
 
 _SIZES = tuple((size, size) for size in (64, 96, 128, 192, 256))
-_BACKWARD = Source("backward", flag="BACKWARD")
+_MASKED, _GENERAL = ((64, 64), (128, 128)), ((64, 64), (128, 128), (256, 256))
+_WIDE, _LATENT, _ANY_SIZE = (512, 512), (64, 512), (0, 0)
+_BACKWARD = Source("backward", flags=("BACKWARD",))
+_unmodified = partial(Source, modified=False)  # their scores are plain, or modified at run time
 _BIAS_FLAGS = ("ALIBI", "DROPOUT")  # both together leave out the biased variants
 _ELEMENT_FLAGS = {"fp16": "FP16", "e4m3": "FP8"}
 
@@ -68,7 +73,14 @@ FAMILIES = (
         code=HOPPER,
         sizes=(*_SIZES, (192, 128)),
         modifiers=("SOFTCAP",),
-        sources=(_BACKWARD, Source("forward", fp8=(64, 128, 256))),
+        sources=(
+            _BACKWARD,
+            Source("forward", fp8=(64, 128, 256)),
+            _unmodified("masked_backward", ("BACKWARD", "MASKS"), sizes=_MASKED),
+            _unmodified("masked_forward", ("MASKS",), sizes=_MASKED),
+            _unmodified("wide_backward", ("BACKWARD",), sizes=(_WIDE,)),
+            _unmodified("wide_forward", sizes=(_WIDE, _LATENT)),
+        ),
         hot=True,
         biased=(64, 96, 128),
     ),
@@ -77,7 +89,15 @@ FAMILIES = (
         code=PORTABLE,
         sizes=_SIZES,
         modifiers=("SOFTCAP", "ALIBI", "DROPOUT"),
-        sources=(_BACKWARD, Source("forward"), Source("decode", modified=False, code=PDL)),
+        sources=(
+            _BACKWARD,
+            Source("forward"),
+            _unmodified("decode", code=PDL),
+            _unmodified("fp8_decode", ("FP8",), code=PDL, sizes=_GENERAL),
+            _unmodified("general_backward", ("BACKWARD",), "MASKS", sizes=(*_GENERAL, _WIDE)),
+            _unmodified("general_forward", (), "MASKS", sizes=(*_GENERAL, _WIDE, _LATENT)),
+            _unmodified("bias_gradient", ("BACKWARD", "MASKS"), sizes=(_ANY_SIZE,)),
+        ),
     ),
     Family(
         folder="turing",
@@ -121,14 +141,16 @@ class Variant:
 
     def removed_by(self, disabled: Set[str]) -> list[str]:
         """Those of the FLASH_ATTENTION_DISABLE_ suffixes in `disabled` that leave it out."""
-        flags = [self.source.flag, _ELEMENT_FLAGS.get(self.element, ""), f"HDIM{self.head_dim}"]
+        flags = [*self.source.flags, _ELEMENT_FLAGS.get(self.element, ""), f"HDIM{self.head_dim}"]
+        # Whoever needs no size 256 needs no wider one.
+        flags += ["HDIM256", "HDIM512"] if self.value_dim > 256 else [self.source.narrow_flag]
         if self.value_dim != self.head_dim:
             flags.append(f"HDIMDIFF{self.head_dim}")
         if self.modified and disabled >= set(self.family.modifiers):
             flags += self.family.modifiers
         if self.biased and disabled >= set(_BIAS_FLAGS):
             flags += _BIAS_FLAGS
-        return [flag for flag in flags if flag in disabled]
+        return [flag for flag in dict.fromkeys(flags) if flag in disabled]
 
 
 @dataclass(frozen=True)
@@ -152,7 +174,7 @@ def _variants_of(family: Family, source: Source) -> Iterator[Variant]:
         for element in (*family.elements, *fp8):
             for modified in (False, True) if source.modified else (False,):
                 yield Variant(family, source, head_dim, value_dim, element, modified)
-            if head_dim in family.biased and element != "e4m3":
+            if head_dim in family.biased and source.modified and element != "e4m3":
                 yield Variant(family, source, head_dim, value_dim, element, False, biased=True)
 
 
@@ -186,8 +208,9 @@ def _unit(name: str, kept: list[Variant]) -> Unit:
 
 def units(disabled: Set[str], targets: Collection[int]) -> list[Unit]:
     """Everything for nvcc to compile."""
+    left = [variant for variant in variants(targets) if not variant.removed_by(disabled)]
     groups: dict[str, list[Variant]] = {}
-    for variant in variants(targets):
-        if not variant.removed_by(disabled):
+    if any(variant.head_dim for variant in left):  # a kernel for any size only follows another
+        for variant in left:
             groups.setdefault(f"{variant.stem}_{variant.size}", []).append(variant)
     return [*(_unit(name, kept) for name, kept in groups.items()), SUPPORT]

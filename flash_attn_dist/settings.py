@@ -19,8 +19,9 @@ BACKENDS = ("auto", "hopper", "portable", "portable-99k", "turing", "triton", "r
 DISABLE_PREFIX = "FLASH_ATTENTION_DISABLE_"
 FEATURES = (
     *("BACKWARD", "SPLIT", "LOCAL", "PAGEDKV", "APPENDKV", "VARLEN", "CLUSTER", "PACKGQA"),
-    *("SOFTCAP", "DROPOUT", "ALIBI", "FP16", "FP8", "SM80"),
-    *("HDIM64", "HDIM96", "HDIM128", "HDIM192", "HDIM256", "HDIMDIFF64", "HDIMDIFF192"),
+    *("SOFTCAP", "DROPOUT", "ALIBI", "FP16", "FP8", "SM80", "MASKS"),
+    *("HDIM64", "HDIM96", "HDIM128", "HDIM192", "HDIM256", "HDIM512"),
+    *("HDIMDIFF64", "HDIMDIFF192"),
 )
 # What follows the prefix in the variables of client libraries, Dockerfiles and launch scripts.
 _OTHER_TOOLS = re.compile(

@@ -12,7 +12,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sanitize: a small sample to run under compute-sanitizer")
     config.addinivalue_line("markers", "leaves_hopper: hopper may hand these calls to portable")
     config.addinivalue_line("markers", "no_attention: uses a family's fixture, but runs no kernel")
-    config.addinivalue_line("markers", "native_may_refuse: skipped if not in `Native.FEATURES`")
+    config.addinivalue_line("markers", "beyond_turing: the turing family hands these to Triton")
 
 
 @pytest.fixture

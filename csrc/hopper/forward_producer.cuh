@@ -6,11 +6,21 @@
 #include "hopper/tiles.h"
 #include "hopper/transposed_values.cuh"
 #include "hopper/wgmma.cuh"
+#include "shared/fp8_cache.cuh"
 
 namespace fa::hopper {
 
 // What a warp of the producer does.
-enum class Duty { kLeadAndLoadK, kLoadV, kLoadQ, kStoreOutput, kTranspose, kLoadTransposed, kNone };
+enum class Duty {
+  kLeadAndLoadK,
+  kLoadV,
+  kLoadQ,
+  kStoreOutput,
+  kTranspose,
+  kLoadTransposed,
+  kLoadBias,
+  kNone
+};
 
 template <class V, bool Tall = false>
 struct Forward : V {
@@ -18,9 +28,10 @@ struct Forward : V {
   static constexpr bool kFp8 = sizeof(T) == 1;
   // With a softcap at size 64, the softmax is always the limit.
   static constexpr bool kTall = Tall || (V::kModified && V::kHeadDim <= 64);
-  static constexpr ForwardTile kTile = kFp8    ? fp8_forward_tile(V::kHeadDim)
-                                       : kTall ? tall_forward_tile(V::kHeadDim)
-                                               : forward_tile(V::kHeadDim, V::kValueDim);
+  static constexpr ForwardTile kTile = kFp8         ? fp8_forward_tile(V::kHeadDim)
+                                       : V::kMasked ? masked_forward_tile(V::kHeadDim)
+                                       : kTall      ? tall_forward_tile(V::kHeadDim)
+                                                    : forward_tile(V::kHeadDim, V::kValueDim);
   static constexpr int kWarpgroups = kTile.warpgroups, kThreads = 128 * (kWarpgroups + 1);
   static constexpr int kQueries = 64 * kWarpgroups, kKeys = kTile.keys;
   static constexpr int kStages = kTile.stages, kQStages = kTile.q_stages;
@@ -82,9 +93,16 @@ struct Forward : V {
     if (transposed_ahead) return warp == 1 ? Duty::kLoadTransposed : Duty::kNone;
     if (warp == 1) return Duty::kLoadV;
     if (kFp8) return Duty::kTranspose;
+    if (V::kMasked && warp == 3) return Duty::kLoadBias;
     return warp == 2 ? Duty::kLoadQ : kStagesOutput || gathers ? Duty::kStoreOutput : Duty::kNone;
   }
 };
+
+// Read anew each time, to spare a register.
+FA_DEVICE int count_forward_jobs(const ForwardParams& params) {
+  if (!params.partials.splits) return params.schedule.count + params.last_wave.schedule.count;
+  return uniform(split_of(params.partials, opaque(params.problem.batch) + 1).first_index);
+}
 
 template <class C>
 FA_DEVICE Job plan_forward_job(const ForwardParams& params, int index) {
@@ -105,9 +123,7 @@ FA_DEVICE Job plan_forward_job(const ForwardParams& params, int index) {
   }
   if constexpr (C::kFp8) {
     const auto descale = [&](const Descale& by) {
-      if (!by.data || !job.exists || is_filler(job.sequence.index, p.batch)) return 1.f;
-      return by
-          .data[job.sequence.index * by.batch_stride + p.group.divide(job.head) * by.head_stride];
+      return job.exists ? descale_of(by, p, job.sequence.index, p.group.divide(job.head)) : 1.f;
     };
     job.scale = p.scale * descale(params.q_descale) * descale(params.k_descale);
     job.gain = descale(params.v_descale);
@@ -204,14 +220,9 @@ FA_DEVICE void produce_forward(const ForwardParams& params, const TensorMaps& ma
   const Duty duty = C::duty_of(own_warp, C::kTakesTransposed && params.transposed_v.data,
                                params.page_box == kGatheredPages);
   if (duty == Duty::kLeadAndLoadK) {
-    const Partials& partials = params.partials;
-    const auto count = [&] {  // read anew each time, to spare a register
-      if (!partials.splits) return params.schedule.count + params.last_wave.schedule.count;
-      return uniform(split_of(partials, opaque(p.batch) + 1).first_index);
-    };
     // Wide tiles have no register for drawing ahead, and their jobs are long.
     lead_jobs<(C::kHeadDim <= 128)>(
-        shared.queue, params.schedule, count,
+        shared.queue, params.schedule, [&] { return count_forward_jobs(params); },
         [&](int index) { return plan_forward_job<C>(params, index); },
         [&, load_k = k_loader(0)](const Job& job) mutable {
           if constexpr (C::kFp8) load_q(job);

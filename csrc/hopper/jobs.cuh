@@ -72,15 +72,23 @@ FA_DEVICE void follow_jobs(JobQueue& queue, Serve serve) {
   }
 }
 
+// In place of a member that a variant lacks.
+struct Absent {
+  template <class... Anything>
+  FA_DEVICE explicit Absent(Anything&...) {}
+};
+
 // Runs load(warp) in the first warpgroup and compute(index) in the Warpgroups after it.
-template <int Warpgroups, class Load, class Compute>
+template <int Warpgroups, int LoadRegisters = Warpgroups == 2 ? 24 : 32, class Load, class Compute>
 FA_DEVICE void specialise(Load load, Compute compute) {
+  // Each thread starts with an equal share of the SM's registers, which come in eights.
+  constexpr int kAll = 512 / (Warpgroups + 1) / 8 * 8 * (Warpgroups + 1);
   __syncthreads();
   if (const int own = warp(); own < 4) {
-    cutlass::arch::warpgroup_reg_dealloc<Warpgroups == 2 ? 24 : 32>();
+    cutlass::arch::warpgroup_reg_dealloc<LoadRegisters>();
     load(own);
   } else {
-    cutlass::arch::warpgroup_reg_alloc<Warpgroups == 2 ? 240 : 160>();
+    cutlass::arch::warpgroup_reg_alloc<(kAll - LoadRegisters) / Warpgroups>();
     compute(own / 4 - 1);
   }
 }

@@ -168,18 +168,13 @@ class KeysConsumer {
     return ds;
   }
 
-  struct NoDq {
-    template <class... Anything>
-    FA_DEVICE explicit NoDq(Anything&...) {}
-  };
-
   const BackwardParams& params_;
   typename C::Tiles& tiles_;
   const int index_;
   Consumer<C::kKStages> k_;
   Consumer<1> v_;
   Consumer<C::kStages> q_, dout_;
-  std::conditional_t<C::kFused, FusedDq<T, C::kHeadDim, kQueries>, NoDq> dq_;
+  std::conditional_t<C::kFused, FusedDq<T, C::kHeadDim, kQueries>, Absent> dq_;
 
   RowMask mask_;
   QueryRow previous_;

@@ -79,7 +79,10 @@ class PipelineState {
   static constexpr bool kPowerOfTwo = (Stages & (Stages - 1)) == 0;
 
   FA_DEVICE int lap() const { return kPowerOfTwo ? count_ / Stages % 2 : count_ >= Stages; }
-  FA_DEVICE void advance() { count_ = kPowerOfTwo || count_ + 1 < 2 * Stages ? count_ + 1 : 0; }
+  // One use may take several stages, if their number divides the ring.
+  FA_DEVICE void advance(int stages = 1) {
+    count_ = kPowerOfTwo || count_ + stages < 2 * Stages ? count_ + stages : 0;
+  }
 
   FA_DEVICE int wait_on(uint64_t (&barriers)[Stages], int phase) const {
     cute::wait_barrier(barriers[stage()], phase);
@@ -99,9 +102,9 @@ struct Consumer : PipelineState<Stages> {
   // Waits until the current stage is full, and returns it.
   FA_DEVICE int wait() const { return this->wait_on(this->pipeline_.full_barriers, this->lap()); }
 
-  FA_DEVICE void release() {
+  FA_DEVICE void release(int stages = 1) {
     arrive_once(this->pipeline_.empty_barriers[this->stage()]);
-    this->advance();
+    this->advance(stages);
   }
 };
 
@@ -123,11 +126,11 @@ struct Producer : PipelineState<Stages> {
   }
 
   // The stage will be full when copies of so many bytes have reported to the returned barrier.
-  FA_DEVICE uint64_t& expect(int bytes) {
+  FA_DEVICE uint64_t& expect(int bytes, int stages = 1) {
     uint64_t& barrier = this->pipeline_.full_barriers[this->stage()];
     if (lane() == 0) cute::set_barrier_transaction_bytes(barrier, bytes);
     __syncwarp();
-    this->advance();
+    this->advance(stages);
     return barrier;
   }
 };

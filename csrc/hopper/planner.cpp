@@ -1,10 +1,11 @@
 #include "hopper/planner.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "hopper/tiles.h"
+#include "hopper/tiling.h"
+#include "hopper/walk_planner.h"
 #include "host/backward.h"
 #include "host/forward.h"
 #include "host/validate.h"
@@ -36,10 +37,6 @@ Refusal check_scores(const Call& call, Role role) {
   return nullptr;
 }
 
-// A block that starts late, as under NCCL, should find no work left. But every draw delays the
-// start by a microsecond, which only a long call can spare.
-bool draws_first(const Call& call) { return call.operations() > 150e9; }
-
 // Finding a packed sequence takes the leader about as long as a short job runs. So such jobs hide
 // their draw behind the job before, but for the last waves, which must stay balanced.
 int draws_ahead_until(const ForwardCall& call, const Schedule& schedule) {
@@ -48,127 +45,25 @@ int draws_ahead_until(const ForwardCall& call, const Schedule& schedule) {
   return pays ? schedule.count - 4 * call.multiprocessors : 0;
 }
 
-// The map of Q, or of a tensor of its shape, spans one GQA group if a tile folds heads in.
-MapShapes map_shapes(const Problem& p, int bytes, const Tensor& out, int heads, int box_positions,
-                     int box_heads, int box_keys) {
-  return {{p.q, bytes, heads, p.head_dim, box_positions, box_heads},
-          {p.k, bytes, p.kv_heads, p.head_dim, box_keys, 1},
-          {p.v, bytes, p.kv_heads, p.value_dim, box_keys, 1},
-          {out, 2, heads, p.value_dim, box_positions, box_heads}};
-}
-
-// A kernel with tiles of queries, and how it folds each GQA group into them.
-struct QueryTiling {
-  // With `across`, the warpgroups take further heads instead of further positions.
-  QueryTiling(const Entry& entry, int group, int heads, bool across)
-      : kernel(&entry), warpgroups(entry.queries / 64) {
-    const int chunk = across ? warpgroups * heads : heads;
-    fold = {heads,
-            Divisor(64 / heads),
-            64 / heads * heads,
-            across ? 0 : 64 / heads,
-            across ? heads : 0,
-            chunk,
-            Divisor(ceil_div(group, chunk))};
-    positions = 64 / heads * (across ? 1 : warpgroups);
+Refusal check_forward(const ForwardCall& call) {
+  if (call.given.fp8_cache) return "have no FP8 cache under 16-bit queries";
+  if (!call.masked() && !call.wide()) return check_scores(call, Role::kHopperForward);
+  // The masked kernel neither folds heads nor splits keys.
+  const bool few = call.longest_q < 64 && call.problem.group.value > 1;
+  if (call.masked() && call.attention.family == FA_AUTO && !call.invariant() &&
+      (few || may_split(call))) {
+    return "leave a few masked queries to a kernel that splits the keys";
   }
-
-  const Entry* kernel;
-  int warpgroups, positions;
-  Fold fold;
-
-  int units(const Problem& p) const { return p.kv_heads * fold.chunks.value; }
-
-  Schedule schedule(const Call& call, const Axis& axis, int tile) const {
-    return call.schedule(axis, {tile, units(call.problem), 1, true});
-  }
-
-  MapShapes maps(const Problem& p, const Tensor& out, int box_keys) const {
-    return map_shapes(p, element_bytes(kernel->element), out, p.group.value, fold.positions.value,
-                      fold.heads, box_keys);
-  }
-};
-
-// What the choice of a tiling rests on.
-struct Workload {
-  double sequences, queries, keys;  // the last two are typical
-  bool ragged;                      // the lengths of the queries differ
-  bool splits;                      // so few jobs do not leave SMs idle
-};
-
-Workload workload_of(const Call& call, bool splits) {
-  const Problem& p = call.problem;
-  const double queries = call.typical_q();
-  const double sequences = p.queries.offsets ? p.queries.rows / queries : p.batch;
-  // Beside a prefill, the decodes are many and each has to read its keys.
-  if (splits && p.queries.offsets) {
-    const double mean = std::min<double>(double(p.queries.rows) / p.batch, call.longest_q);
-    return {double(p.batch), std::min(mean, 16.), call.keys_seen(), true, true};
-  }
-  return {sequences, queries, call.keys_seen(), p.queries.offsets || p.queries.used, splits};
-}
-
-// In the sequential order, a job may leave one of three warpgroups idle and end sooner. Where equal
-// jobs would fill at most two thirds of the last wave, that wave gets such jobs. Returns the
-// position from which they start, or 0.
-int last_wave_start(const Call& call, const Workload& load, const QueryTiling& tiling) {
-  const Problem& p = call.problem;
-  const bool sequential = tiling.warpgroups == 3 && tiling.kernel->head_dim == 128;
-  const bool same_keys = p.batch == 1 || !(p.keys.used || p.keys.offsets);
-  const bool unmasked = p.window.right == kMaxLength || load.keys >= 4 * load.queries;
-  if (!sequential || load.ragged || load.splits || !same_keys || !unmasked || tiling.fold.head_step)
-    return 0;
-  const int64_t units = int64_t{p.batch} * tiling.units(p), blocks = call.multiprocessors;
-  const int64_t waves = (units * ceil_div(p.queries.rows, tiling.positions) - 1) / blocks;
-  const int64_t tall = waves * blocks / units, start = tall * tiling.positions;
-  const int64_t rest = ceil_div(p.queries.rows - start, 2 * tiling.fold.position_step);
-  return waves <= 8 && units * (tall + rest) <= (waves + 1) * blocks ? int(start) : 0;
-}
-
-// The time of a call, in that of one warpgroup on one key.
-double estimate(const Call& call, const Workload& load, const QueryTiling& tiling) {
-  const Problem& p = call.problem;
-  const Entry& kernel = *tiling.kernel;
-  const int warpgroups = tiling.warpgroups, positions = tiling.positions;
-  const double tiles = load.ragged ? std::max(load.queries / positions + 0.5, 1.)
-                                   : std::ceil(load.queries / positions);
-  double waves = load.sequences * tiling.units(p) * tiles / call.multiprocessors;
-  if (last_wave_start(call, load, tiling)) {
-    waves = std::ceil(waves) - 0.25;
-  } else if (!load.splits) {
-    waves = call.uneven() ? std::max(waves + 0.25, 1.) : std::ceil(waves);
-  }
-  // A job reads every key that any of its queries sees, and starting it costs about a tile.
-  // The sequential order hides part of that.
-  const int edges = (p.window.left < kMaxLength) + (p.window.right < kMaxLength);
-  const double start = (warpgroups == 3 && kernel.head_dim == 128 ? 0.6 : 1) * kernel.keys;
-  const double keys = load.keys + edges * positions / 2. + start;
-  const double speed = warpgroups == 3 ? tall_tile_speed(kernel.head_dim, tiling.fold.heads) : 1;
-  return waves * keys * warpgroups / speed;
-}
-
-QueryTiling choose_tiling(const Call& call, const Workload& load,
-                          std::initializer_list<const Entry*> kernels) {
-  const int group = call.problem.group.value;
-  QueryTiling best(**kernels.begin(), group, 1, false);
-  double least = INFINITY;
-  for (const Entry* kernel : kernels) {
-    for (int heads = std::min(group, 64); heads > 0; --heads) {
-      if (ceil_div(group, ceil_div(group, heads)) != heads) continue;  // as many chunks as fewer
-      for (const bool across : {false, true}) {
-        if (across && group <= 64) continue;
-        const QueryTiling tiling(*kernel, group, heads, across);
-        if (const double time = estimate(call, load, tiling); time < least) {
-          best = tiling, least = time;
-        }
-      }
-    }
-  }
-  return best;
+  return check_walk(call, Role::kHopperMaskedForward, Role::kHopperWideForward);
 }
 
 QueryTiling forward_tiling(const ForwardCall& call, const Workload& load) {
+  if (call.masked()) {
+    return {find_kernel(Role::kHopperMaskedForward, coarse(call.needs)), call.problem.group.value,
+            1, false};
+  }
   const auto kernel = [&](int queries) {
+    if (call.wide()) return &find_kernel(Role::kHopperWideForward, coarse(call.needs));
     Needs needs = needs_of(call);
     needs.queries = queries;
     return &find_kernel(Role::kHopperForward, needs);
@@ -258,13 +153,13 @@ Refusal check_device(const Device& device) {
 
 Refusal plan_forward(const ForwardCall& call, Plan& plan) {
   const Problem& p = call.problem;
-  if (const Refusal refusal = check_scores(call, Role::kHopperForward)) return refusal;
+  if (const Refusal refusal = check_forward(call)) return refusal;
   if (decodes(call, 16)) return "leave a few queries to the decode kernel";
   if (call.attention.family == FA_AUTO && portable::short_forward_pays(call)) {
     return "leave short sequences to smaller tiles";
   }
 
-  const bool splits = may_split(call);
+  const bool splits = may_split(call) && !call.masked();
   const Workload load = workload_of(call, splits);
   const QueryTiling tiling = forward_tiling(call, load);
   const Entry& kernel = *tiling.kernel;
@@ -275,8 +170,9 @@ Refusal plan_forward(const ForwardCall& call, Plan& plan) {
   if (one_reader && (p.keys.used || p.cache.page_table)) params.key_policy = streaming_policy(call);
   params.page_box = p.cache.page_table ? page_box(p, kernel) : 0;
   params.key_alignment = params.page_box > 0 ? params.page_box : call.attention.dropout > 0 ? 2 : 1;
-  MapShapes maps =
-      tiling.maps(params.problem, p.out, params.page_box > 0 ? params.page_box : kernel.keys);
+  // Latent attention stages no output, so that map serves qv.
+  MapShapes maps = tiling.maps(params.problem, call.needs.latent ? params.qv : p.out,
+                               params.page_box > 0 ? params.page_box : kernel.keys);
   if (kernel.element == FA_E4M3) plan_transposition(call, kernel.value_dim, params, maps, plan);
 
   // Equal jobs are dealt out in turn, which spares a short call the counter's launch.
@@ -299,13 +195,19 @@ Refusal plan_forward(const ForwardCall& call, Plan& plan) {
     plan.launches.push_back({&support_kernel(Role::kZeroCounter), 1, order.counter, {}, false});
   }
   const int jobs = order.count + params.last_wave.schedule.count;
-  plan.add_main({&kernel, std::min(jobs, call.multiprocessors), params, maps});
+  plan.add_main(
+      {&kernel, std::min(jobs, call.multiprocessors), params, maps, true, bias_map(call, kernel)});
   plan_merge(call, params, plan);
   return nullptr;
 }
 
 Refusal plan_backward(const BackwardCall& call, Plan& plan) {
   const Problem& p = call.problem;
+  if (call.masked() || call.wide()) {
+    const Refusal refusal = check_walk(call, Role::kHopperMaskedKeys, Role::kHopperWideDk);
+    if (!refusal) plan_walk_backward(call, plan);
+    return refusal;
+  }
   if (const Refusal refusal = check_scores(call, Role::kHopperBackwardKeys)) return refusal;
   if (call.attention.family == FA_AUTO && portable::short_backward_pays(call)) {
     return "leave short sequences to smaller tiles";
@@ -321,21 +223,16 @@ Refusal plan_backward(const BackwardCall& call, Plan& plan) {
   if (fused) params.scratch.sweep = plan_sweep(call, keys, p.group.value / parts, plan);
   plan_preparation(call, keys, {fused != nullptr, parts, true}, params, plan);
 
-  int* counter = params.scratch.counters;
-  const auto launch = [&](const Entry& kernel, const Schedule& order, const MapShapes& maps) {
-    params.schedule = order;
-    params.schedule.draws_first = draws_first(call);
-    if (call.uneven() || params.schedule.draws_first) params.schedule.counter = counter++;
-    return Launch{&kernel, std::min(order.count, call.multiprocessors), params, maps};
-  };
-  plan.add_main(launch(keys, call.schedule(p.keys, {keys.keys, p.heads / params.members}),
-                       map_shapes(p, 2, params.dout, p.heads, keys.queries, 1, keys.keys)));
+  plan.add_main(backward_launch(
+      call, keys, params, call.schedule(p.keys, {keys.keys, p.heads / params.members}), 0,
+      map_shapes(p, 2, params.dout, p.heads, keys.queries, 1, keys.keys)));
   if (!fused) {
     const Entry& kernel = find_kernel(Role::kHopperBackwardQueries, needs);
     const QueryTiling tiling = choose_tiling(call, workload_of(call, false), {&kernel});
     params.fold = tiling.fold;
-    plan.launches.push_back(launch(kernel, tiling.schedule(call, p.queries, tiling.positions),
-                                   tiling.maps(p, params.dout, kernel.keys)));
+    plan.launches.push_back(backward_launch(call, kernel, params,
+                                            tiling.schedule(call, p.queries, tiling.positions), 1,
+                                            tiling.maps(p, params.dout, kernel.keys)));
   }
   plan_conversions(call, params, plan);
   return nullptr;

@@ -14,7 +14,7 @@ FA_DEVICE void mask_and_exponentiate(Accumulator<N>& scores, float scale, const 
     mask.hide(scores, first);
     // The clamp works in place, since a second copy of the exponentials would cost registers.
     if (__any_sync(kAllLanes, lse.clamps())) {
-      scores.each([&](float& x, int r, int c) { x = min_or_nan(x * scale, lse(r, c)); });
+      scores.each([&](float& x, int r, int c) { x = min_or_nan(__fmul_rz(x, scale), lse(r, c)); });
       scale = 1;
       order_memory();
     }

@@ -52,6 +52,15 @@ constexpr ForwardTile forward_tile(int dim, int value_dim) {
   return {.warpgroups = 2, .keys = dim <= 192 ? 112 : 80, .stages = 2, .q_stages = 1};
 }
 
+// One block of a mask. The tiles of a bias take the shared memory of the staged output.
+constexpr ForwardTile masked_forward_tile(int dim) {
+  return {.warpgroups = 2,
+          .keys = 128,
+          .stages = dim <= 64 ? 3 : 2,
+          .q_stages = dim <= 64 ? 2 : 1,
+          .order = Order::kOverlapped};
+}
+
 // The products take half as long, so the softmax is the limit up to size 128. The order is
 // sequential, since each tile's P V needs the registers that the scores leave.
 constexpr ForwardTile fp8_forward_tile(int dim) {

@@ -1,7 +1,7 @@
 // A warpgroup's asynchronous matrix product: 64 rows, with operands from tiles or registers.
 #pragma once
 
-#if FA_HEAD_DIM > 128 && FA_VALUE_DIM > 128
+#if FA_HEAD_DIM > 128 && FA_VALUE_DIM > 128 && FA_VALUE_DIM <= 256
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED  // slow to parse, so only where it is needed
 #endif
 
@@ -41,6 +41,7 @@ struct Atoms;
     using Shared = gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<>;    \
     using Register = gmma::MMA_64x##N##x32_F32E4M3E4M3_RS_TN<>;  \
   }
+FA_ATOMS(32);
 FA_ATOMS(64);
 FA_ATOMS(96);
 FA_ATOMS(128);

@@ -14,6 +14,8 @@ BackwardParams backward_params(const BackwardCall& call) {
   params.dv = to_tensor(given.dv, 2);
   params.dlse = given.dlse;
   params.delta = given.delta;
+  params.masks = call.masks;
+  params.dbias = to_bias(given.dbias);
   return params;
 }
 
@@ -41,10 +43,11 @@ void plan_preparation(const BackwardCall& call, const Entry& keys_kernel, const 
   };
   Scratch& scratch = params.scratch;
   params.members = p.group.value / sums.group_parts;
-  scratch.counters = plan.arena.take<int>(2);
+  scratch.counters = plan.arena.take<int>(kScratchCounters);
   scratch.stats_rows = call.slots(p.queries, kStatsGranule) * kStatsGranule;
   scratch.lse = plan.arena.take<float>(p.heads * scratch.stats_rows);
   scratch.minus_delta = plan.arena.take<float>(p.heads * scratch.stats_rows);
+  if (call.masks.bias.data) scratch.norms = plan.arena.take<float>(p.heads * scratch.stats_rows);
   if (sums.dq) {
     scratch.dq = reserve_sum(p.queries, p.heads, keys_kernel.head_dim);
     scratch.dq.vectors = sums.vectors;

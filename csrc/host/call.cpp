@@ -45,11 +45,22 @@ Problem to_problem(const fa_attention& a) {
   };
 }
 
+Masks to_masks(const fa_masks& given, const Divisor& group) {
+  const fa_block_mask& blocks = given.blocks;
+  if (!blocks.by_query.data) return {to_bias(given.bias), {}, group};
+  const auto lists = [](const fa_block_lists& x) {
+    return BlockLists{x.data, x.batch_stride, x.head_stride, x.block_stride};
+  };
+  return {to_bias(given.bias),
+          {lists(blocks.by_query), lists(blocks.by_key), blocks.runs, blocks.bitmaps,
+           int(blocks.run_count), int(blocks.bitmap_count)}};
+}
+
 int dim_class(const fa_attention& a) {
   const int64_t dim = std::max(a.head_dim, a.value_dim);
   if (dim <= 64) return 64;
   if (a.element == FA_E4M3) return dim <= 128 ? 128 : 256;
-  return dim <= 96 ? 96 : dim <= 128 ? 128 : dim <= 192 ? 192 : 256;
+  return dim <= 96 ? 96 : dim <= 128 ? 128 : dim <= 192 ? 192 : dim <= 256 ? 256 : 512;
 }
 
 // Plain kernels take the row maximum before they scale, so they need a positive scale.
@@ -68,15 +79,24 @@ Tensor to_tensor(const fa_tensor& tensor, int bytes) {
           tensor.head_stride * bytes};
 }
 
+Bias to_bias(const fa_bias& bias) {
+  if (!bias.data) return {};
+  const int bytes = element_bytes(bias.element);
+  return {static_cast<char*>(bias.data), fa_element(bias.element),  bias.batch_stride * bytes,
+          bias.head_stride * bytes,      bias.query_stride * bytes, bias.key_stride * bytes};
+}
+
 int checked_count(int64_t count) {
   require(count <= kMaxLength, "the call has more than 2^30 tiles; split the batch");
   return int(count);
 }
 
-Call::Call(const fa_attention& call, const Device& gpu, int64_t sm_margin)
+Call::Call(const fa_attention& call, const fa_masks& given_masks, const Device& gpu,
+           int64_t sm_margin)
     : attention(call),
       device(gpu),
       problem(to_problem(call)),
+      masks(to_masks(given_masks, problem.group)),
       needs{.element = fa_element(call.element),
             .dim_class = dim_class(call),
             .narrow_value = dim_class(call) == 192 && call.value_dim <= 128,
@@ -89,7 +109,15 @@ Call::Call(const fa_attention& call, const Device& gpu, int64_t sm_margin)
                       int(std::clamp<int64_t>(sm_margin, 0, gpu.multiprocessors - 1))) {}
 
 ForwardCall::ForwardCall(const fa_forward_call& call, const Device& gpu)
-    : Call(call.attention, gpu, call.sm_margin), given(call) {
+    : Call(call.attention, call.masks, gpu, call.sm_margin), given(call) {
+  if (call.fp8_cache) {
+    problem.k = to_tensor(attention.k, 1);
+    problem.v = to_tensor(attention.v, 1);
+  }
+  if (call.qv.data) {
+    needs.latent = true;
+    needs.dim_class = 64;
+  }
   Cache& cache = problem.cache;
   cache.batch_index = call.batch_index;
   if (call.append) cache.appended = {int(call.append->rows), call.append->cu_seqlens};
@@ -105,7 +133,8 @@ ForwardCall::ForwardCall(const fa_forward_call& call, const Device& gpu)
 bool Call::uneven() const {
   const Problem& p = problem;
   return p.window.left < kMaxLength || p.window.right < kMaxLength || p.window.chunked ||
-         p.queries.offsets || p.keys.offsets || p.queries.used || p.keys.used;
+         p.queries.offsets || p.keys.offsets || p.queries.used || p.keys.used ||
+         masks.blocks.by_query.data;
 }
 
 double Call::typical_q() const {

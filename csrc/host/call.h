@@ -3,11 +3,13 @@
 
 #include "host/device.h"
 #include "host/registry.h"
+#include "host/validate.h"
 #include "shared/params.h"
 
 namespace fa {
 
 Tensor to_tensor(const fa_tensor& tensor, int element_bytes);
+Bias to_bias(const fa_bias& bias);
 int checked_count(int64_t count);
 
 // How one axis is cut into work.
@@ -19,8 +21,12 @@ struct Tiling {
 };
 
 struct Call {
-  Call(const fa_attention& attention, const Device& device, int64_t sm_margin);
+  Call(const fa_attention& attention, const fa_masks& masks, const Device& device,
+       int64_t sm_margin);
 
+  bool masked() const { return masks.bias.data || masks.blocks.by_query.data; }
+  // Whether it has heads above size 256, or latent attention.
+  bool wide() const { return needs.dim_class > 256 || needs.latent; }
   // Whether tiles differ in how much work they are.
   bool uneven() const;
   // Long sequences hold most of the work, so these lie above the mean.
@@ -39,6 +45,7 @@ struct Call {
   const fa_attention& attention;
   const Device& device;
   Problem problem;
+  Masks masks;
   Needs needs;
   int longest_q, longest_k;  // by the caller's hints
   int multiprocessors;       // less the caller's margin
@@ -51,12 +58,14 @@ struct ForwardCall : Call {
   // neither the batch nor the lengths.
   bool invariant() const { return given.splits == 1; }
 
+  int key_bytes() const { return given.fp8_cache ? 1 : element_bytes(attention.element); }
+
   const fa_forward_call& given;
 };
 
 struct BackwardCall : Call {
   BackwardCall(const fa_backward_call& call, const Device& device)
-      : Call(call.attention, device, call.sm_margin), given(call) {}
+      : Call(call.attention, call.masks, device, call.sm_margin), given(call) {}
 
   const fa_backward_call& given;
 };

@@ -24,6 +24,9 @@ ForwardParams forward_params(const ForwardCall& call) {
   ForwardParams params{};
   params.problem = call.problem;
   params.key_policy = kEvictNormal;
+  params.masks = call.masks;
+  params.qv = to_tensor(call.given.qv, 2);
+  params.fp8_cache = call.given.fp8_cache;
   params.sinks = call.given.sinks;
   params.blind_lse = float(call.given.blind_lse);
   if (const fa_descale* given = call.given.descale) {
@@ -60,6 +63,9 @@ void plan_append(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   AppendParams append{};
   append.problem = p;
   append.new_rows = new_rows(call);
+  append.fp8_cache = params.fp8_cache;
+  append.k_descale = params.k_descale;
+  append.v_descale = params.v_descale;
   if (p.cache.appended.rows > 0) {
     append.keys = call.schedule(p.cache.appended, {.rows = 1, .heads = 1});
   }
@@ -76,7 +82,7 @@ void plan_append(const ForwardCall& call, ForwardParams& params, Plan& plan) {
 bool decodes(const ForwardCall& call, int most_rows) {
   return call.longest_q * call.problem.group.value <= most_rows &&
          call.longest_k > call.longest_q && call.attention.dropout == 0 &&
-         call.attention.element != FA_E4M3 && !call.invariant();
+         call.attention.element != FA_E4M3 && !call.invariant() && !call.masked() && !call.wide();
 }
 
 int visible_keys(const ForwardCall& call) {
@@ -89,7 +95,7 @@ int visible_keys(const ForwardCall& call) {
 int64_t most_evicted_keys(const ForwardCall& call) {
   const Problem& p = call.problem;
   const int64_t values = int64_t{p.kv_heads} * (p.head_dim + p.value_dim);
-  return int64_t{6} * call.device.l2_bytes / (values * element_bytes(call.attention.element));
+  return int64_t{6} * call.device.l2_bytes / (values * call.key_bytes());
 }
 
 uint64_t streaming_policy(const ForwardCall& call) {
@@ -108,7 +114,8 @@ void reserve_partials(const ForwardCall& call, int splits, int64_t rows, Forward
 
 bool may_split(const ForwardCall& call) {
   const Problem& p = call.problem;
-  if (p.batch > kMaxSplitBatch) return false;
+  // Splits go by the band, which says little of a block mask's work.
+  if (p.batch > kMaxSplitBatch || call.masks.blocks.by_query.data) return false;
   if (call.given.splits > 0) return call.given.splits > 1;
   if (visible_keys(call) < 1024 || p.window.left < 1024) return false;
   // A packed batch may mix prefill and decode, unless its queries are its own keys.
@@ -146,7 +153,7 @@ void plan_splits(const ForwardCall& call, const Entry& kernel, int blocks, Forwa
   const int keys = int(std::min<int64_t>(threads / heads, visible_keys(call)));
   plan.launches.push_back({&split, 1 + int(ceil_div(keys * heads, split.threads)),
                            SplitParams{p, params.schedule, params.partials, kernel.keys, blocks,
-                                       keys, element_bytes(call.attention.element), forced}});
+                                       keys, call.key_bytes(), forced}});
 }
 
 void plan_merge(const ForwardCall& call, ForwardParams params, Plan& plan) {

@@ -10,8 +10,10 @@ void run(const Plan& plan, const Call& call) {
   for (const Launch& launch : plan.launches) {
     TensorMaps maps;
     if (launch.maps) maps = make_tensor_maps(*launch.maps);
+    TensorMap bias_map{};
+    if (launch.bias_map) bias_map = make_tensor_map(*launch.bias_map);
     const Argument params = std::visit([](const auto& p) { return Argument(&p); }, launch.params);
-    launcher.launch(*launch.kernel, launch.blocks, {params, &maps}, launch.pdl);
+    launcher.launch(*launch.kernel, launch.blocks, {params, &maps, &bias_map}, launch.pdl);
   }
 }
 

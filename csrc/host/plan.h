@@ -32,10 +32,12 @@ class Arena {
 struct Launch {
   const Entry* kernel;
   int blocks;
-  std::variant<int*, ForwardParams, AppendParams, SplitParams, BackwardParams, ConvertParams>
+  std::variant<int*, ForwardParams, AppendParams, SplitParams, BackwardParams, ConvertParams,
+               BiasGradientParams>
       params;
   std::optional<MapShapes> maps = std::nullopt;
   bool pdl = true;  // whether it may start before the launch before it ends
+  std::optional<MapShape> bias_map = std::nullopt;
 };
 
 struct Plan {

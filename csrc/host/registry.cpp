@@ -1,6 +1,7 @@
 #include "host/registry.h"
 
 #include <array>
+#include <bit>
 #include <string_view>
 #include <tuple>
 #include <vector>
@@ -45,7 +46,8 @@ const std::vector<Entry>& entries(Role role, fa_element element) {
 template <class Variant>
 bool serves(const Variant& variant, const Needs& needs) {
   return variant.head_dim == needs.dim_class &&
-         (variant.value_dim == variant.head_dim || needs.narrow_value) &&
+         (variant.value_dim > variant.head_dim) == needs.latent &&
+         (variant.value_dim >= variant.head_dim || needs.narrow_value) &&
          variant.modified >= needs.modified;
 }
 
@@ -63,6 +65,12 @@ const OmittedVariant* find_omitted(Role role, const Needs& needs) {
 }
 
 }  // namespace
+
+Needs coarse(Needs needs) {
+  needs.dim_class = int(std::bit_ceil(unsigned(needs.dim_class)));
+  needs.modified = false;
+  return needs;
+}
 
 std::string kernel_names() {
   std::string names;

@@ -21,7 +21,11 @@ struct Needs {
   int shared_bytes;  // at most
   int queries = 0;   // the rows of the preferred tile
   bool biased = false;
+  bool latent = false;  // V is wider than K, and has a product with qv
 };
+
+// For the kernels that have no modified variants, and only sizes that are powers of two.
+Needs coarse(Needs needs);
 
 std::string kernel_names();
 

@@ -15,6 +15,7 @@ struct MapShapes {
   MapShape q, k, v, out;
 };
 
+TensorMap make_tensor_map(const MapShape& shape);
 TensorMaps make_tensor_maps(const MapShapes& shapes);
 
 }  // namespace fa

@@ -17,13 +17,13 @@ void validate(const fa_tensor& tensor, int bytes, const char* name) {
                                 " must have an address and strides that are multiples of 16 bytes"};
 }
 
-void validate(const fa_attention& a) {
+void validate(const fa_attention& a, bool fp8_cache = false) {
   require(within(a.family, FA_AUTO, FA_TURING), "family must be an fa_family");
   require(within(a.element, FA_FP16, FA_E4M3), "element must be an fa_element");
-  const int bytes = element_bytes(a.element);
+  const int bytes = element_bytes(a.element), key_bytes = fp8_cache ? 1 : bytes;
   for (const int64_t dim : {a.head_dim, a.value_dim}) {
-    require(within(dim, 1, 256) && dim * bytes % 16 == 0,
-            "head sizes must be multiples of 16 bytes, and at most 256");
+    require(within(dim, 1, bytes == 1 ? 256 : 512) && dim * key_bytes % 16 == 0,
+            "head sizes must be multiples of 16 bytes, and at most 512, or 256 for FP8 queries");
   }
   for (const int64_t size : {a.batch, a.heads, a.kv_heads, a.q_rows, a.k_rows, a.k_batches}) {
     require(within(size, 1, kMaxLength), "batch, heads and lengths must be from 1 to 2^30 - 1024");
@@ -36,9 +36,29 @@ void validate(const fa_attention& a) {
   require(a.dropout >= 0 && a.dropout < 1, "dropout must be at least 0 and less than 1");
   require(a.dropout == 0 || a.rng_state, "dropout needs rng_state");
   validate(a.q, bytes, "q");
-  validate(a.k, bytes, "k");
-  validate(a.v, bytes, "v");
+  validate(a.k, key_bytes, "k");
+  validate(a.v, key_bytes, "v");
   validate(a.out, 2, "out");
+}
+
+void validate(const fa_bias& bias, const fa_attention& a) {
+  require(bias.element == a.element || bias.element == FA_FP32 || bias.element == FA_BOOL,
+          "a bias must have q's type, or be fp32 or bool");
+  require((bias.batch_stride | bias.head_stride | bias.query_stride | bias.key_stride) >= 0 &&
+              uintptr_t(bias.data) % element_bytes(bias.element) == 0,
+          "a bias must be aligned to its type, and have no negative stride");
+}
+
+void validate(const fa_masks& masks, const fa_attention& a) {
+  const fa_block_mask& blocks = masks.blocks;
+  if (!masks.bias.data && !blocks.by_query.data) return;
+  require(!a.cu_seqlens_q && !a.cu_seqlens_k,
+          "a bias or a block mask needs sequences that are not packed");
+  require(a.element != FA_E4M3, "a bias or a block mask needs 16-bit queries");
+  if (masks.bias.data) validate(masks.bias, a);
+  require(within(blocks.run_count, 0, blocks.runs ? kMaxLength : 0) &&
+              within(blocks.bitmap_count, 0, blocks.bitmaps ? kMaxLength : 0),
+          "a block mask needs its runs and bitmaps, and at most 2^30 - 1024 of each");
 }
 
 void require_key_batches(const fa_attention& a) {
@@ -66,7 +86,14 @@ void validate(const fa_append& append, const fa_attention& a) {
 
 void validate(const fa_forward_call& call) {
   const fa_attention& a = call.attention;
-  validate(a);
+  validate(a, call.fp8_cache);
+  validate(call.masks, a);
+  require(!call.fp8_cache || a.element != FA_E4M3, "fp8_cache needs 16-bit queries");
+  if (call.qv.data) {
+    require(a.element != FA_E4M3 && !call.fp8_cache, "qv needs 16-bit queries, keys and values");
+    require(a.head_dim <= 64, "with qv, the head size of q and k must be at most 64");
+    validate(call.qv, 2, "qv");
+  }
   require(call.splits >= 0, "splits must not be negative");
   if (call.page_table) {
     require(!call.batch_index, "a page table and a batch index exclude each other");
@@ -78,7 +105,7 @@ void validate(const fa_forward_call& call) {
     require_key_batches(a);
   }
   if (call.append) validate(*call.append, a);
-  require(!call.descale || a.element == FA_E4M3, "descales need FP8 inputs");
+  require(!call.descale || a.element == FA_E4M3 || call.fp8_cache, "descales need FP8 inputs");
 }
 
 void validate(const fa_backward_call& call) {
@@ -86,6 +113,14 @@ void validate(const fa_backward_call& call) {
   require_key_batches(call.attention);
   require(call.attention.element != FA_E4M3, "FP8 has no backward pass");
   require(call.attention.lse && call.delta, "the backward pass needs lse and delta");
+  validate(call.masks, call.attention);
+  require(!call.masks.blocks.by_query.data == !call.masks.blocks.by_key.data,
+          "the backward pass needs a block mask in both directions");
+  if (call.dbias.data) {
+    require(call.masks.bias.data && call.dbias.element != FA_BOOL && !call.attention.leftpad_k,
+            "dbias must be a float, and needs a bias and no left pad");
+    validate(call.dbias, call.attention);
+  }
   validate(call.dout, 2, "dout");
   validate(call.dq, 2, "dq");
   validate(call.dk, 2, "dk");

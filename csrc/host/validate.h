@@ -8,6 +8,8 @@ namespace fa {
 void validate(const fa_forward_call& call);
 void validate(const fa_backward_call& call);
 
-inline int element_bytes(int64_t element) { return element == FA_E4M3 ? 1 : 2; }
+inline int element_bytes(int64_t element) {
+  return element == FA_FP32 ? 4 : element == FA_E4M3 || element == FA_BOOL ? 1 : 2;
+}
 
 }  // namespace fa

@@ -22,7 +22,7 @@
 extern "C" {
 #endif
 
-#define FA_ABI_VERSION 2
+#define FA_ABI_VERSION 3
 
 typedef enum {
   FA_OK = 0,
@@ -33,7 +33,7 @@ typedef enum {
   FA_CUDA_ERROR = 5
 } fa_status;
 
-typedef enum { FA_FP16 = 0, FA_BF16 = 1, FA_E4M3 = 2, FA_FP32 = 3 } fa_element;
+typedef enum { FA_FP16 = 0, FA_BF16 = 1, FA_E4M3 = 2, FA_FP32 = 3, FA_BOOL = 4 } fa_element;
 
 typedef enum {
   FA_AUTO = 0,
@@ -58,7 +58,7 @@ typedef struct {
   int64_t element; /* fa_element of q, k and v; out is bf16 for FA_E4M3 */
 
   int64_t batch, heads, kv_heads;
-  int64_t head_dim, value_dim; /* multiples of 16 bytes, at most 256 elements */
+  int64_t head_dim, value_dim; /* multiples of 16 bytes, at most 512 elements; FA_E4M3: 256 */
   int64_t q_rows;              /* extent of q's row axis: the length, or the packed total */
   int64_t k_rows;              /* the same for k and v, or the page size */
   int64_t k_batches;           /* extent of their batch axis: batch, cache rows, pages; packed: 1 */
@@ -111,6 +111,45 @@ typedef struct {
   int64_t batch_stride, head_stride;
 } fa_descale;
 
+/* Axes (batch, head, query, key), with any strides, in elements; 0 broadcasts an axis. A float is
+ * added to the scores after the scale and softcap, and may be -inf. FA_BOOL has one byte, and hides
+ * a key where that is 0. There is a column for each row of k or of a sequence's pages, so the
+ * columns count the left pad. */
+typedef struct {
+  void* data;
+  int64_t element; /* that of q, FA_FP32 or FA_BOOL */
+  int64_t batch_stride, head_stride, query_stride, key_stride;
+} fa_bias;
+
+/* Pairs (first, end) of indices of runs, with axes (batch, query head, block of 128 owned rows).
+ * Strides are in int32; 0 broadcasts an axis. */
+typedef struct {
+  const int32_t* data;
+  int64_t batch_stride, head_stride, block_stride;
+} fa_block_lists;
+
+/* Which blocks of 128 x 128 scores are visited; the mask is absent if by_query is. A block of
+ * queries visits runs of keys, and the backward pass needs the transpose too. Its indices are
+ * clamped, like lengths. */
+typedef struct {
+  fa_block_lists by_query, by_key;
+  /* (run_count, 3): the streamed rows [begin, end), from a multiple of 128 and in rising order, and
+   * a bitmap. That is -1 if all of them are kept. Otherwise the run is one block. */
+  const int32_t* runs;
+  int64_t run_count;
+  /* (bitmap_count, 128, 4): bit s % 32 of word [o % 128][s % 128 / 32] keeps streamed row s for
+   * owned row o. The first half is for by_query, and the second holds their transposes, in order.
+   */
+  const uint32_t* bitmaps;
+  int64_t bitmap_count;
+} fa_block_mask;
+
+/* Neither goes with packed sequences or FA_E4M3 queries. */
+typedef struct {
+  fa_bias bias;
+  fa_block_mask blocks;
+} fa_masks;
+
 /* `splits` is about how many parts the keys are split into, and 0 lets the library choose. With 1,
  * a sequence's output has the same bits in any batch. */
 typedef struct {
@@ -122,8 +161,15 @@ typedef struct {
   const int32_t* page_table;  /* (batch, pages_per_sequence) */
   int64_t page_table_stride, pages_per_sequence;
   const fa_append* append;   /* on the host */
-  const fa_descale* descale; /* on the host: three, for q, k and v; FA_E4M3 only */
+  const fa_descale* descale; /* on the host: three, for q, k and v; only for what is FP8 */
   int64_t sm_margin;         /* multiprocessors that persistent kernels leave to others */
+  fa_masks masks;
+  /* Latent attention: qv v^T is added to q k^T. qv has q's type and v's head size. The head size
+   * of q is at most 64, and nothing is FP8. */
+  fa_tensor qv;
+  /* If not 0, k and v are FA_E4M3 under 16-bit queries. Appended rows have q's type, and are
+   * divided by their descale and saturated. */
+  int64_t fp8_cache;
 } fa_forward_call;
 
 typedef struct {
@@ -133,6 +179,8 @@ typedef struct {
   float* delta;      /* laid out as lse; receives sum(dout * out) - dlse */
   int64_t deterministic;
   int64_t sm_margin;
+  fa_masks masks;
+  fa_bias dbias; /* the gradient, summed over each axis whose stride is 0; not with leftpad_k */
 } fa_backward_call;
 
 typedef struct {

@@ -19,8 +19,7 @@ struct BackwardKernels {
     using Large = BackwardKeys<V, false>;
     static_assert(sizeof(typename Small::Storage) <= kSmallSharedBytes, "A small tile fits 99 KB.");
     instantiate(backward_keys<Small>);
-    // Modified scores need the registers that the larger tile would take.
-    if constexpr (!V::kModified) instantiate(backward_keys<Large>);
+    instantiate(backward_keys<Large>);
     // One dQ kernel is enough: the modified one serves plain scores too.
     if constexpr (V::kModified == bool(FA_MODIFIED)) {
       using Queries = BackwardQueries<V>;

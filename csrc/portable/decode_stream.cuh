@@ -7,7 +7,7 @@ namespace fa::portable {
 
 // Lanes 0 to 15 each find one row of K, and the others one of V. A row's page is looked up one
 // fetch ahead.
-template <class AnyTile, int Stride>
+template <class AnyTile, int Stride, int ElementBytes>
 class KeyStream {
  public:
   FA_DEVICE KeyStream(const ForwardParams& params, const Span& keys, int head, int begin, int end,
@@ -51,7 +51,8 @@ class KeyStream {
       const uint32_t to =
           start ^ AnyTile::Swizzle::apply((row % 8 + own_row) * kPanelBytes + own_byte);
       FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
-        const bool exists = row + own_row < rows && own_byte + panel * kPanelBytes < 2 * width;
+        const bool exists =
+            row + own_row < rows && own_byte + panel * kPanelBytes < ElementBytes * width;
         asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
                      :
                      : "r"(to + (16 * panel + row / 8 * 8) * kPanelBytes),

@@ -26,17 +26,17 @@ struct RowsOf {
   }
 };
 
-// The columns of a tile from `first`: the product sums down each column.
+// The columns of a tile from `first`: the product sums down each column, from row `top`.
 template <class AnyTile>
 struct ColumnsOf {
   AnyTile& tile;
-  int first;
+  int first, top;
 
   FA_DEVICE void left(uint32_t (&x)[4], int m, int k) const {
-    load_transposed_matrices(x, tile.across(16 * k, 2 * first + 32 * m));
+    load_transposed_matrices(x, tile.across(top + 16 * k, 2 * first + 32 * m));
   }
   FA_DEVICE void right(uint32_t (&x)[4], int n, int k) const {
-    load_transposed_matrices(x, tile.down(16 * k, 2 * first + 32 * n));
+    load_transposed_matrices(x, tile.down(top + 16 * k, 2 * first + 32 * n));
   }
 };
 
@@ -47,6 +47,9 @@ struct InRegisters {
   FA_DEVICE void left(uint32_t (&x)[4], int m, int k) const {
     FA_UNROLL for (int i = 0; i < 4; ++i) x[i] = fragments[m].x[k][i];
   }
+  FA_DEVICE void right(uint32_t (&x)[4], int n, int k) const {
+    FA_UNROLL for (int i = 0; i < 4; ++i) x[i] = fragments[n].x[k][i % 2 * 2 + i / 2];
+  }
 };
 
 template <class AnyTile>
@@ -55,8 +58,8 @@ FA_DEVICE RowsOf<AnyTile> rows(AnyTile& tile, int first = 0) {
 }
 
 template <class AnyTile>
-FA_DEVICE ColumnsOf<AnyTile> columns(AnyTile& tile, int first = 0) {
-  return {tile, first};
+FA_DEVICE ColumnsOf<AnyTile> columns(AnyTile& tile, int first = 0, int top = 0) {
+  return {tile, first, top};
 }
 
 template <int Steps>

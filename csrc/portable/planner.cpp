@@ -28,8 +28,9 @@ bool appends_in_decode(const ForwardCall& call) {
   const Problem& p = call.problem;
   const bool may_share_rows =
       p.cache.page_table || p.cache.batch_index || !p.k.batch_stride || !p.v.batch_stride;
-  return call.given.append && p.cache.appended.rows <= 16 && !p.cache.appended.offsets &&
-         !p.queries.offsets && !p.queries.used && (p.batch == 1 || !may_share_rows);
+  return call.given.append && !call.given.fp8_cache && p.cache.appended.rows <= 16 &&
+         !p.cache.appended.offsets && !p.queries.offsets && !p.queries.used &&
+         (p.batch == 1 || !may_share_rows);
 }
 
 // `units` blocks work on each share.
@@ -47,7 +48,7 @@ Shares choose_shares(const ForwardCall& call, const Entry& kernel, int units) {
   if (most <= 2 || resident <= 1) return fixed(1);
   if (p.batch == 1) return fixed(one_each);
   // Short caches and windows cannot be far out of balance, and enough of them need no merge.
-  const int64_t bytes = int64_t{2} * visible_keys(call) * (p.head_dim + p.value_dim);
+  const int64_t bytes = int64_t{call.key_bytes()} * visible_keys(call) * (p.head_dim + p.value_dim);
   if (bytes <= 512 * 1024 && 3 * p.batch >= one_each) return fixed(1);
   if (bytes <= 1024 * 1024 && p.batch <= one_each) return fixed(one_each / p.batch);
   // A share that goes on to a second sequence stalls, unless another block on its SM hides that.
@@ -67,7 +68,9 @@ void plan_decode(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   const Problem& p = call.problem;
   Needs any_variant = call.needs;
   any_variant.modified = false;
-  const Entry& kernel = find_kernel(Role::kPortableDecode, any_variant);
+  const Entry& kernel = call.given.fp8_cache
+                            ? find_kernel(Role::kPortableFp8Decode, coarse(call.needs))
+                            : find_kernel(Role::kPortableDecode, any_variant);
   params.appends = appends_in_decode(call);
   if (params.appends) {
     params.new_rows = new_rows(call);
@@ -90,12 +93,23 @@ void plan_decode(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   plan.add_main({&kernel, checked_count(count * units), params});
 }
 
+bool needs_general(const Call& call) { return call.masked() || call.wide(); }
+bool needs_general(const ForwardCall& call) {
+  return needs_general(static_cast<const Call&>(call)) || call.given.fp8_cache;
+}
+
+const Entry& tile_kernel(const ForwardCall& call) {
+  if (needs_general(call)) return find_kernel(Role::kPortableGeneralForward, coarse(call.needs));
+  return short_forward_pays(call) ? *short_kernel(call, Role::kPortableShort)
+                                  : find_kernel(Role::kPortableForward, call.needs);
+}
+
 void plan_tiles(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   const Problem& p = call.problem;
-  const Entry& kernel = short_forward_pays(call) ? *short_kernel(call, Role::kPortableShort)
-                                                 : find_kernel(Role::kPortableForward, call.needs);
+  const Entry& kernel = tile_kernel(call);
+  const int folded = call.masks.folded_heads.value;
   plan_append(call, params, plan);
-  params.schedule = call.schedule(p.queries, {kernel.queries, p.kv_heads, p.group.value, true});
+  params.schedule = call.schedule(p.queries, {kernel.queries, p.heads / folded, folded, true});
   params.key_alignment = call.attention.dropout > 0 ? 2 : 1;
   if (may_split(call)) {
     // The registers of an SM hold 256 of its threads.
@@ -105,7 +119,43 @@ void plan_tiles(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   plan.add_main({&kernel, params.schedule.count, params});
 }
 
+// The kernel for dQ goes first, since it finds the norms.
+void plan_general_backward(const BackwardCall& call, BackwardParams& params, Plan& plan) {
+  const Problem& p = call.problem;
+  const Entry& queries = find_kernel(Role::kPortableGeneralQueries, coarse(call.needs));
+  const Entry& keys = find_kernel(Role::kPortableGeneralKeys, coarse(call.needs));
+  plan_preparation(call, keys, {false, group_parts(call, keys)}, params, plan);
+  params.schedule = call.schedule(p.queries, {queries.queries, p.heads, 1, true});
+  plan.launches.push_back({&queries, params.schedule.count, params});
+  params.schedule = call.schedule(p.keys, {keys.keys, p.heads / params.members});
+  plan.add_main({&keys, params.schedule.count, params});
+  plan_bias_gradient(call, params, plan);
+  plan_conversions(call, params, plan);
+}
+
 }  // namespace
+
+void plan_bias_gradient(const BackwardCall& call, const BackwardParams& params, Plan& plan) {
+  const Bias& dbias = params.dbias;
+  if (!dbias.data) return;
+  const Problem& p = call.problem;
+  const Entry& kernel =
+      find_kernel(Role::kPortableBiasGradient,
+                  {.element = call.needs.element, .shared_bytes = kSmallSharedBytes});
+  const auto counts = [&](bool owned) {
+    const auto along = [&](int64_t stride, int tiles) {
+      return (stride != 0) == owned ? tiles : 1;
+    };
+    const int heads = along(dbias.head_stride, p.heads);
+    const int queries = along(dbias.query_stride, ceil_div(p.queries.rows, kernel.queries));
+    const int keys = along(dbias.key_stride, ceil_div(p.keys.rows, kernel.keys));
+    const int64_t rows = checked_count(int64_t{along(dbias.batch_stride, p.batch)} * heads);
+    return ScoreTileCounts{Divisor(heads), Divisor(queries), Divisor(keys),
+                           checked_count(rows * checked_count(int64_t{queries} * keys))};
+  };
+  const BiasGradientParams all{params, counts(true), counts(false)};
+  plan.launches.push_back({&kernel, all.owned.count, all});
+}
 
 // A GPU before sm_75 has no family to go on to. Its launch fails with FA_NO_CODE.
 Refusal check_device(const Device& device) {
@@ -113,7 +163,8 @@ Refusal check_device(const Device& device) {
 }
 
 bool short_forward_pays(const ForwardCall& call) {
-  return call.typical_k() <= 64 && !call.invariant() && short_kernel(call, Role::kPortableShort);
+  return call.typical_k() <= 64 && !needs_general(call) && !call.invariant() &&
+         short_kernel(call, Role::kPortableShort);
 }
 
 // A block takes all queries of its keys, so those must be few, or the blocks many.
@@ -121,7 +172,8 @@ bool short_backward_pays(const BackwardCall& call) {
   const Problem& p = call.problem;
   const bool parallel = call.typical_q() * p.group.value <= 256 ||
                         int64_t{p.batch} * p.kv_heads >= 4 * call.multiprocessors;
-  return call.typical_k() <= 128 && parallel && short_kernel(call, Role::kPortableBackwardShort);
+  return call.typical_k() <= 128 && parallel && !needs_general(call) &&
+         short_kernel(call, Role::kPortableBackwardShort);
 }
 
 Refusal plan_forward(const ForwardCall& call, Plan& plan) {
@@ -137,6 +189,10 @@ Refusal plan_backward(const BackwardCall& call, Plan& plan) {
   const Problem& p = call.problem;
   const bool deterministic = call.given.deterministic;
   BackwardParams params = backward_params(call);
+  if (needs_general(call)) {
+    plan_general_backward(call, params, plan);
+    return nullptr;
+  }
   if (short_backward_pays(call)) {
     const Entry& kernel = *short_kernel(call, Role::kPortableBackwardShort);
     params.schedule = call.schedule(p.keys, {kernel.keys, p.kv_heads});

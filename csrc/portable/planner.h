@@ -9,6 +9,9 @@ Refusal check_device(const Device& device);
 // Whether the kernels for short sequences are the fastest, on any GPU.
 bool short_forward_pays(const ForwardCall& call);
 bool short_backward_pays(const BackwardCall& call);
+// If the call asks for it. It must follow a kernel for dQ that publishes its norms.
+void plan_bias_gradient(const BackwardCall& call, const BackwardParams& params, Plan& plan);
+
 Refusal plan_forward(const ForwardCall& call, Plan& plan);
 Refusal plan_backward(const BackwardCall& call, Plan& plan);
 

@@ -6,6 +6,20 @@
 
 namespace fa::portable {
 
+// From Q K^T and dO V^T to the weights before dropout and to dS, both in place. modify(on_cap)
+// makes base-2 scores, as ScoreModifier::apply does. Every factor of dS goes into `grads` as soon
+// as it is known, so no third accumulator is needed.
+template <int Columns, class Modify>
+FA_DEVICE void modified_score_gradient(const Problem& p, Accumulator<Columns>& scores,
+                                       Accumulator<Columns>& grads, const RowStats& stats,
+                                       KeptBits kept, Modify modify) {
+  kept.drop(p, grads);
+  grads.each([&](float& x, int r, int) { x = fmaf(x, p.modifiers.dropout_gain, -stats.delta[r]); });
+  modify([&](int r, int c, float derivative) { grads(r, c) *= derivative; });
+  exponentiate<true>(scores, 1, stats);
+  grads.each([&](float& x, int r, int c) { x *= scores(r, c); });
+}
+
 // From Q K^T and dO V^T to the weights that multiplied V (less the dropout gain) and to dS (less
 // the scale), both in place. At an edge, hide() masks the scores.
 template <bool Modified, int Columns, class Hide>
@@ -14,17 +28,12 @@ FA_DEVICE void score_gradient(const Problem& p, Accumulator<Columns>& scores,
                               const ScoreModifier& modifier, int first_key, bool at_edge,
                               Hide hide) {
   if constexpr (Modified) {
-    Accumulator<Columns> derivatives;
-    derivatives.fill(1);
-    modifier.apply(p, scores, first_key, [&](int r, int c, float d) { derivatives(r, c) = d; });
-    if (at_edge) hide();
-    exponentiate<true>(scores, 1, stats);
-    const Accumulator<Columns> undropped = scores;
-    modifier.drop(p, scores, first_key);
-    grads.each([&](float& x, int r, int c) {
-      const float kept = scores(r, c) * p.modifiers.dropout_gain;
-      x = (kept * x - undropped(r, c) * stats.delta[r]) * derivatives(r, c);
+    const KeptBits kept = modifier.draw<Columns>(p, first_key);
+    modified_score_gradient(p, scores, grads, stats, kept, [&](auto on_cap) {
+      modifier.apply(p, scores, first_key, on_cap);
+      if (at_edge) hide();
     });
+    kept.drop(p, scores);
   } else {
     if (at_edge || stats.clamps()) {
       hide();

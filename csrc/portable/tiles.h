@@ -8,14 +8,13 @@ struct ForwardTile {
 };
 
 constexpr ForwardTile forward_tile(int dim, bool modified, bool small) {
-  // Modified scores need registers of their own, so a warp takes 16 rows.
-  if (modified) return {.queries = 64, .keys = dim > 128 ? 32 : 64, .warps = 4};
-  // With 32 rows a warp, each load of K and V feeds two products.
-  if (dim <= 64) return {.queries = 128, .keys = 96, .warps = 4};
-  if (dim <= 128) return {.queries = 128, .keys = 64, .warps = 4};
+  // With 32 rows a warp, each load of K and V feeds two products. Modified scores need registers of
+  // their own, so they get fewer keys where there are none to spare.
+  if (dim <= 64) return {.queries = 128, .keys = modified ? 64 : 96, .warps = 4};
+  if (dim <= 128) return {.queries = 128, .keys = modified && dim > 96 ? 48 : 64, .warps = 4};
   // From here on, the output of 16 rows fills half of the registers.
   if (dim <= 192) return {.queries = 128, .keys = 64, .warps = 8};
-  return {.queries = 128, .keys = small ? 32 : 96, .warps = 8};
+  return {.queries = 128, .keys = small ? 32 : modified ? 64 : 96, .warps = 8};
 }
 
 // A short sequence fills one small tile, and many such blocks share an SM to hide their latency.
@@ -76,6 +75,29 @@ constexpr int backward_stages(int dim, bool small) {
 
 constexpr ForwardTile backward_queries_tile(int dim) {
   return {.queries = 64, .keys = dim > 128 ? 32 : 64, .warps = 4};
+}
+
+// In the general kernels, so many warps share 16 owned rows, and each takes a slice of the columns.
+inline constexpr int kGeneralWarps = 8;
+
+struct GeneralTile {
+  int slices;
+  int streamed;  // rows of a stage
+
+  constexpr int owned() const { return 16 * kGeneralWarps / slices; }
+};
+
+// A warp's registers hold 256 columns of Q and of the output. A stage is about 32 KB.
+constexpr GeneralTile general_forward_tile(int dim, bool latent) {
+  return {.slices = dim > 256 ? 2 : 1,
+          .streamed = dim <= 128             ? 64
+                      : dim <= 256 || latent ? 32
+                                             : 16};
+}
+
+// They hold 128 columns of K, V and both gradients.
+constexpr GeneralTile general_backward_tile(int dim) {
+  return {.slices = dim > 128 ? dim / 128 : 1, .streamed = dim <= 128 ? 64 : dim <= 256 ? 32 : 16};
 }
 
 }  // namespace fa::portable

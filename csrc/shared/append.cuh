@@ -60,9 +60,16 @@ FA_DEVICE int new_vectors(const Problem& p) {
   return (p.head_dim + p.value_dim) * sizeof(T) / 16;
 }
 
-template <class T>
+// Writes 16 bytes of a new row as they are. `byte` is their place in that row.
+struct StoreUnchanged {
+  FA_DEVICE void operator()(char* head, int byte, uint4 x, bool) const {
+    *reinterpret_cast<uint4*>(head + byte) = x;
+  }
+};
+
+template <class T, class Store = StoreUnchanged>
 FA_DEVICE void append_vector(const Problem& p, const NewRows& rows, int sequence, const Span& span,
-                             int row, int head, int vector) {
+                             int row, int head, int vector, Store store = {}) {
   const int key_bytes = p.head_dim * sizeof(T);
   const bool is_key = 16 * vector < key_bytes;
   const int byte = is_key ? 16 * vector : 16 * vector - key_bytes;
@@ -71,7 +78,7 @@ FA_DEVICE void append_vector(const Problem& p, const NewRows& rows, int sequence
                       is_key ? rows.rotary.dim : 0, rotary_start(p, rows.rotary, sequence) + row);
   const PagedRow place = writable_place(p, sequence, int64_t{p.keys.used[sequence]} + row);
   if (place.page < 0) return;
-  *reinterpret_cast<uint4*>((is_key ? p.k : p.v).at(place.page, place.row, head) + byte) = x;
+  store((is_key ? p.k : p.v).at(place.page, place.row, head), byte, x, is_key);
 }
 
 }  // namespace fa

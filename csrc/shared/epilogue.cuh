@@ -66,27 +66,30 @@ class Epilogue {
     }
   }
 
+  // `out` holds the columns from `column` on.
   template <class T, int Columns>
   FA_DEVICE void write(const ForwardParams& params, const Sequence& s, Part part,
-                       const QueryRow (&rows)[2], const Accumulator<Columns>& out) const {
-    if (part.count > 1) return write_part(params, s, part, rows, out);
+                       const QueryRow (&rows)[2], const Accumulator<Columns>& out,
+                       int column = 0) const {
+    if (part.count > 1) return write_part(params, s, part, rows, out, column);
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       const auto [position, head] = rows[r];
-      store_row<T>(s.q.row(params.problem.out, position, head),
-                   position < s.q.length ? params.problem.value_dim : 0, out, r,
+      store_row<T>(s.q.row(params.problem.out, position, head) + column * sizeof(T),
+                   position < s.q.length ? params.problem.value_dim - column : 0, out, r,
                    normaliser.factor[r]);
     }
   }
 
   template <int Columns>
   FA_DEVICE void write_part(const ForwardParams& params, const Sequence& s, Part part,
-                            const QueryRow (&rows)[2], const Accumulator<Columns>& out) const {
+                            const QueryRow (&rows)[2], const Accumulator<Columns>& out,
+                            int column = 0) const {
     const int width = params.problem.value_dim;
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       if (rows[r].position >= s.q.length) continue;
       store_partial_row(
-          params.partials.out + int64_t{partial_row(params, s, part, rows[r])} * width, width, out,
-          r, normaliser.factor[r]);
+          params.partials.out + int64_t{partial_row(params, s, part, rows[r])} * width + column,
+          width - column, out, r, normaliser.factor[r]);
     }
   }
 

@@ -65,6 +65,15 @@ FA_DEVICE uint32_t to_pair(float low, float high) {
   return both;
 }
 
+template <class T>
+FA_DEVICE float2 from_pair(uint32_t both) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return {__uint_as_float(both << 16), __uint_as_float(both & 0xffff0000)};
+  } else {
+    return {float(__ushort_as_half(both)), float(__ushort_as_half(both >> 16))};
+  }
+}
+
 FA_DEVICE uint32_t to_e4m3x4(float a, float b, float c, float d) {
   uint32_t all;
   asm("{ .reg .b16 low, high;\n"

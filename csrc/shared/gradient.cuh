@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "shared/scores.cuh"
+#include "shared/softmax.cuh"
 
 namespace fa {
 
@@ -40,7 +41,7 @@ FA_DEVICE bool is_huge(float lse) { return fabsf(lse) > 1 << 17 && lse != infini
 // From the forward's LSE to base 2; +inf for a row with no weights.
 FA_DEVICE float backward_lse(float natural) {
   const float lse = natural == -infinity() ? infinity() : natural * kLog2e;
-  return is_huge(lse) ? lse - fabsf(lse) * 0x1p-21f : lse;
+  return is_huge(lse) ? fmaxf(lse - fabsf(lse) * 0x1p-21f, -FLT_MAX) : lse;
 }
 
 FA_DEVICE float with_clamp_bit(float lse, bool clamps) {
@@ -77,6 +78,22 @@ struct RowStats {
     }
   }
 };
+
+// A bias may make all of a row's scores huge, and then its LSE is too coarse to tell how many keys
+// share the weight. So the dQ kernel sums such a row's weights. This returns the factors that
+// normalise them, and leaves those in Scratch::norms for the kernels after it.
+FA_DEVICE RowFactors publish_norms(const BackwardParams& params, const Sequence& s,
+                                   const QueryRow (&rows)[2], const float (&own_sums)[2]) {
+  RowFactors norms{1, 1};
+  if (!params.scratch.norms) return norms;
+  FA_UNROLL for (int r = 0; r < 2; ++r) {
+    const int64_t index = stats_start(params, s, rows[r].head) + rows[r].position;
+    const float sum = sum_lanes<4>(own_sums[r]);
+    if (is_huge(params.scratch.lse[index]) && sum > 0) norms.factor[r] = __fdividef(1, sum);
+    if (lane() % 4 == 0) params.scratch.norms[index] = norms.factor[r];
+  }
+  return norms;
+}
 
 // Writes a warp's 16 consecutive rows from `first`, and columns from `column`, where they exist.
 template <class T, int Columns>

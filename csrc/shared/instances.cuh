@@ -16,13 +16,19 @@ template <class T, int HeadDim, int ValueDim, bool Modified>
 struct Variant {
   using Element = T;
   static constexpr int kHeadDim = HeadDim, kValueDim = ValueDim;
-  static constexpr bool kModified = Modified, kBiased = false;
+  static constexpr bool kModified = Modified, kBiased = false, kMasked = false;
 };
 
 // The Hopper family has kernels of their own for ALiBi and dropout, without a softcap.
 template <class V>
 struct Biased : V {
   static constexpr bool kBiased = true;
+};
+
+// And for a bias or a block mask, with neither of those.
+template <class V>
+struct Masked : V {
+  static constexpr bool kMasked = true;
 };
 
 // A kernel without a head size class, and without dynamic shared memory.

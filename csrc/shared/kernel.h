@@ -14,11 +14,23 @@ namespace fa {
   X(kPortableBackwardKeys, "portable_backward_keys") /* dK, dV, and dQ if it has a sum */ \
   X(kPortableBackwardQueries, "portable_backward_queries")                                \
   X(kPortableBackwardShort, "portable_backward_short")                                    \
+  X(kPortableFp8Decode, "portable_fp8_decode")                                            \
+  X(kPortableGeneralForward, "portable_general_forward")                                  \
+  X(kPortableGeneralQueries, "portable_general_backward_queries")                         \
+  X(kPortableGeneralKeys, "portable_general_backward_keys")                               \
+  X(kPortableBiasGradient, "portable_bias_gradient")                                      \
   X(kHopperForward, "hopper_forward")                                                     \
   X(kHopperTranspose, "hopper_transpose")                                                 \
   X(kHopperBackwardFused, "hopper_backward_fused") /* dK, dV and dQ */                    \
   X(kHopperBackwardKeys, "hopper_backward_keys")                                          \
   X(kHopperBackwardQueries, "hopper_backward_queries")                                    \
+  X(kHopperMaskedForward, "hopper_masked_forward")                                        \
+  X(kHopperMaskedQueries, "hopper_masked_backward_queries")                               \
+  X(kHopperMaskedKeys, "hopper_masked_backward_keys")                                     \
+  X(kHopperWideForward, "hopper_wide_forward")                                            \
+  X(kHopperWideDq, "hopper_wide_backward_dq")                                             \
+  X(kHopperWideDk, "hopper_wide_backward_dk")                                             \
+  X(kHopperWideDv, "hopper_wide_backward_dv")                                             \
   X(kTuringForward, "turing_forward")                                                     \
   X(kTuringDecode, "turing_forward_decode")                                               \
   X(kTuringBackwardKeys, "turing_backward_keys")                                          \

@@ -90,6 +90,38 @@ struct Problem {
   float* lse;
 };
 
+// Strides are in bytes, and 0 on an axis that is broadcast.
+struct Bias {
+  char* data;
+  fa_element element;
+  int64_t batch_stride, head_stride, query_stride, key_stride;
+
+  FA_ANYWHERE char* at(int batch, int head, int query, int key) const {
+    return data + batch * batch_stride + head * head_stride + query * query_stride +
+           key * key_stride;
+  }
+};
+
+inline constexpr int kMaskBlock = 128;
+
+struct BlockLists {
+  const int* data;
+  int64_t batch_stride, head_stride, block_stride;
+};
+
+struct BlockMask {
+  BlockLists by_query, by_key;
+  const int* runs;
+  const uint32_t* bitmaps;
+  int run_count, bitmap_count;
+};
+
+struct Masks {
+  Bias bias;
+  BlockMask blocks;
+  Divisor folded_heads;  // that may share a tile of queries: a GQA group, or one under a block mask
+};
+
 // The order in which blocks take the tiles of one axis: see schedule.cuh.
 struct Schedule {
   int count;              // of work indices; with packed sequences, some name no tile
@@ -195,6 +227,9 @@ struct ForwardParams {
   Tensor transposed_v;  // of FP8, if it is made ahead
   bool appends;         // whether the decode kernel appends `new_rows` itself
   NewRows new_rows;
+  Masks masks;
+  Tensor qv;
+  bool fp8_cache;
 };
 
 inline constexpr int kTransposedKeys = 128;
@@ -204,6 +239,8 @@ struct AppendParams {
   Schedule keys, queries;
   NewRows new_rows;
   Tensor rotated_q;
+  bool fp8_cache;
+  Descale k_descale, v_descale;
 };
 
 struct SplitParams {
@@ -243,13 +280,16 @@ struct Sweep {
   Divisor blocks;
 };
 
+inline constexpr int kScratchCounters = 3;
+
 struct Scratch {
   int64_t stats_rows;
   float* lse;          // (heads, stats_rows), as gradient.cuh encodes it
   float* minus_delta;  // (heads, stats_rows)
   Sum dq, dk, dv;
   Sweep sweep;
-  int* counters;  // two, which the first kernel zeroes for the schedules of later ones
+  int* counters;  // which the first kernel zeroes for the schedules of later ones
+  float* norms;   // (heads, stats_rows), with a bias: see publish_norms in gradient.cuh
 };
 
 struct BackwardParams {
@@ -261,6 +301,19 @@ struct BackwardParams {
   Tensor dout, dq, dk, dv;
   const float* dlse;
   float* delta;
+  Masks masks;
+  Bias dbias;
+};
+
+// So many tiles along each axis of the scores, and in all.
+struct ScoreTileCounts {
+  Divisor heads, queries, keys;
+  int count;
+};
+
+// Along each axis, one of the two counts is 1, and the other is all tiles.
+struct BiasGradientParams : BackwardParams {
+  ScoreTileCounts owned, summed;
 };
 
 struct ConvertParams {

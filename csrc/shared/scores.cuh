@@ -38,6 +38,17 @@ FA_DEVICE float alibi_slope(const Problem& p, int sequence, int head) {
   return m.alibi_slopes[clamp(sequence, 0, p.batch - 1) * m.alibi_batch_stride + head];
 }
 
+// Which of a thread's values dropout keeps. The backward needs that twice, and hashes only once.
+struct KeptBits {
+  uint32_t bits;
+
+  template <int Columns>
+  FA_DEVICE void drop(const Problem& p, Accumulator<Columns>& values) const {
+    if (!p.modifiers.rng_state) return;
+    values.each([&](float& x, int r, int c) { x = bits & 1u << (16 * r + c) ? x : 0; });
+  }
+};
+
 // Softcap, ALiBi and dropout for a thread's two rows, chosen at run time.
 class ScoreModifier {
  public:
@@ -86,14 +97,28 @@ class ScoreModifier {
   template <int Columns>
   FA_DEVICE void drop(const Problem& p, Accumulator<Columns>& weights, int first_key) const {
     if (!p.modifiers.rng_state) return;
-    const uint32_t first_pair = unsigned(first_key) / 2 + lane() % 4;
     weights.each([&](float& x, int r, int c) {
-      const auto kept = stream_[r].keeps(p, first_pair + c / 2 * 4);
-      if (!(c % 2 ? kept.odd : kept.even)) x = 0;
+      if (!keeps(p, first_key, r, c)) x = 0;
     });
   }
 
+  template <int Columns>
+  FA_DEVICE KeptBits draw(const Problem& p, int first_key) const {
+    static_assert(Columns <= 64, "Each of the two rows has 16 bits.");
+    KeptBits kept{0};
+    if (!p.modifiers.rng_state) return kept;
+    FA_UNROLL for (int i = 0; i < Columns / 2; ++i) {
+      if (keeps(p, first_key, i % 2, i / 2)) kept.bits |= 1u << (16 * (i % 2) + i / 2);
+    }
+    return kept;
+  }
+
  private:
+  FA_DEVICE bool keeps(const Problem& p, int first_key, int r, int c) const {
+    const auto kept = stream_[r].keeps(p, unsigned(first_key) / 2 + lane() % 4 + c / 2 * 4);
+    return c % 2 ? kept.odd : kept.even;
+  }
+
   int diagonal_[2];
   float slope_[2];
   DropoutStream stream_[2];

@@ -123,10 +123,10 @@ struct Softmax {
 
   // The exponent's fused multiply-add does not round its product, but a maximum is rounded. For
   // huge scores the difference overflows, so they are scaled and rounded here, and `scale` is
-  // spent.
+  // spent. Rounding towards zero keeps a bias of the most negative float finite.
   template <int Columns>
   static FA_DEVICE Maxima scale_maxima(Accumulator<Columns>& scores, Maxima top, float& scale) {
-    top = {__fmul_rn(top.of[0], scale), __fmul_rn(top.of[1], scale)};
+    top = {__fmul_rz(top.of[0], scale), __fmul_rz(top.of[1], scale)};
     if (__any_sync(kAllLanes, fmaxf(fabsf(top.of[0]), fabsf(top.of[1])) > kHuge)) {
       spend_scale(scores, scale);
     }
@@ -135,7 +135,7 @@ struct Softmax {
 
   template <int Columns>
   static FA_DEVICE void spend_scale(Accumulator<Columns>& scores, float& scale) {
-    scores.each([&](float& x, int, int) { x = __fmul_rn(x, scale); });
+    scores.each([&](float& x, int, int) { x = __fmul_rz(x, scale); });
     scale = 1;
   }
 

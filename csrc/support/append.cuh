@@ -3,12 +3,23 @@
 #pragma once
 
 #include "shared/append.cuh"
+#include "shared/fp8_cache.cuh"
 #include "shared/instances.cuh"
 #include "shared/schedule.cuh"
 
 namespace fa::support {
 
 inline constexpr int kAppendThreads = 256;
+
+// Eight 16-bit values, divided and saturated to e4m3.
+template <class T>
+FA_DEVICE uint2 quantised(uint4 vector, float descale) {
+  const auto two = [&](uint32_t pair) -> uint32_t {
+    const float2 x = from_pair<T>(pair);
+    return __nv_cvt_float2_to_fp8x2({x.x / descale, x.y / descale}, __NV_SATFINITE, __NV_E4M3);
+  };
+  return {two(vector.x) | two(vector.y) << 16, two(vector.z) | two(vector.w) << 16};
+}
 
 template <class T>
 __global__ __launch_bounds__(kAppendThreads) void append(
@@ -29,7 +40,14 @@ __global__ __launch_bounds__(kAppendThreads) void append(
   if (is_key) {
     const int vectors = new_vectors<T>(p);
     for (int i = threadIdx.x; i < p.kv_heads * vectors; i += kAppendThreads) {
-      append_vector<T>(p, params.new_rows, work.sequence, span, row, i / vectors, i % vectors);
+      const int head = i / vectors;
+      const auto store = [&](char* to, int byte, uint4 x, bool of_key) {
+        if (sizeof(T) == 1 || !params.fp8_cache) return StoreUnchanged{}(to, byte, x, of_key);
+        const Descale& by = of_key ? params.k_descale : params.v_descale;
+        *reinterpret_cast<uint2*>(to + byte / 2) =
+            quantised<T>(x, descale_of(by, p, work.sequence, head));
+      };
+      append_vector<T>(p, params.new_rows, work.sequence, span, row, head, i % vectors, store);
     }
     return;
   }

@@ -46,7 +46,7 @@ __global__ __launch_bounds__(kPassThreads,
   const Problem& p = params.problem;
   const Scratch& scratch = params.scratch;
   pdl_wait_and_launch();
-  if (blockIdx.x == 0 && threadIdx.x < 2) scratch.counters[threadIdx.x] = 0;
+  if (blockIdx.x == 0 && threadIdx.x < kScratchCounters) scratch.counters[threadIdx.x] = 0;
   const Sweep& sweep = scratch.sweep;
   for (int64_t i = int64_t{kPassThreads} * blockIdx.x + threadIdx.x; i < sweep.counters;
        i += int64_t{kPassThreads} * gridDim.x) {

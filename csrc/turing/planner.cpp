@@ -11,6 +11,7 @@ namespace {
 
 Refusal check_call(const Call& call) {
   if (call.needs.element != FA_FP16) return "have only fp16";
+  if (call.masked() || call.needs.latent) return "have no bias, block mask or qv";
   return call.needs.dim_class > kLargestHead ? "have no head size above 128" : nullptr;
 }
 
@@ -30,6 +31,7 @@ Refusal check_device(const Device& device) {
 
 Refusal plan_forward(const ForwardCall& call, Plan& plan) {
   if (const Refusal refusal = check_call(call)) return refusal;
+  if (call.given.fp8_cache) return "have no FP8 cache";
   const Problem& p = call.problem;
   const Entry& kernel = forward_kernel(call);
   ForwardParams params = forward_params(call);

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from flash_attn.benchmark.results import COLUMNS, LESS_IS_BETTER, Results, Row
+from flash_attn.benchmark.results import COLUMNS, Results, Row
 
 _PALETTE = "#56b4e9", "#0067a5", "#e69f00", "#9a9a9a", "#5c5c5c", "#cc79a7", "#009e73"
 # The families never share a chart with PyTorch's backends, so they take the same colours.
@@ -57,7 +57,7 @@ def _panel(axes: Axes, rows: list[Row]) -> None:
         if speedup := row.speedup():
             colour = _LOSS if speedup < 1 else "black"
             axes.text(max(row.figures.values()), y, f" {speedup:.2f}x", va="center", color=colour)
-    better = "less" if rows[0].group in LESS_IS_BETTER else "more"
+    better = "less" if rows[0].less_is_better else "more"
     axes.set_title(f"{rows[0].group}: {rows[0].unit}, {better} is better", loc="left")
     axes.set_yticks(range(len(rows)), [row.case for row in rows])
     axes.set_ylim(len(rows) - 0.5, -0.5)

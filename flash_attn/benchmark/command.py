@@ -11,13 +11,21 @@ import torch
 
 from flash_attn.benchmark.fused import measure_fused
 from flash_attn.benchmark.measure import measure
-from flash_attn.benchmark.results import OURS, Results, Row, summary, table_head, table_line
+from flash_attn.benchmark.results import (
+    FP8_GROUPS,
+    OURS,
+    Results,
+    Row,
+    summary,
+    table_head,
+    table_line,
+)
 from flash_attn.benchmark.training import measure_training
 from flash_attn.benchmark.workloads import UNITS, usual_dtype, workloads
 from flash_attn_dist.errors import Problem
 
 _TOY_DIVISOR = 128
-_WITHOUT_FAMILIES = ("fp8", "training", "fused", "memory")
+_WITHOUT_FAMILIES = (*FP8_GROUPS, "training", "fused", "memory")
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
 

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import flash_attn
-from flash_attn.benchmark.results import CUDNN, FLASH, OURS, OURS_FP8
+from flash_attn.benchmark.results import CUDNN, FLASH, FP8_GROUPS, OURS, OURS_FP8, SDPA
 from flash_attn.benchmark.workloads import Workload
 
 Call = Callable[[], Tensor]
@@ -44,16 +44,19 @@ def make_inputs(work: Workload, device: torch.device) -> _Inputs:
 
 def contenders(work: Workload, qkv: _Inputs) -> Iterator[Contender]:
     """Ours, and those of PyTorch's backends that have such a call."""
-    if work.group == "fp8":
+    if work.group in FP8_GROUPS:
         q, k, v = (tensor.to(torch.float8_e4m3fn) for tensor in qkv)
-        yield Contender(OURS_FP8, _ours(work, q, k, v))
+        yield Contender(OURS_FP8, _ours(work, qkv[0] if work.cached else q, k, v))
     yield Contender(OURS, _ours(work, *qkv))
     on_gpu = qkv[0].is_cuda
     if work.dtype.itemsize == 1:
         return
     if fits_sdpa(work):
         call = _sdpa(work, *qkv)
-        yield Contender(FLASH, call, partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION))
+        if work.mask or work.dim > 256:
+            yield Contender(SDPA, call)
+        else:
+            yield Contender(FLASH, call, partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION))
         if on_gpu:
             yield Contender(CUDNN, call, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION))
     elif on_gpu:
@@ -94,9 +97,26 @@ def _packed_lengths(work: Workload, device: torch.device) -> tuple[Tensor, Tenso
     return _offsets(queries, device), _offsets(keys, device), max(queries), max(keys)
 
 
+def _mask(work: Workload, q: Tensor) -> Tensor | None:
+    """A bias that falls with distance, or a causal mask with an open first quarter."""
+    if not work.mask:
+        return None
+    keys = torch.arange(work.keys[0], device=q.device)
+    if work.mask == "prefix":
+        return (keys[:, None] >= keys) | (keys < len(keys) // 4)
+    slopes = torch.linspace(0, -1, work.heads, device=q.device).view(1, -1, 1, 1)
+    return (slopes * (keys[:, None] - keys).abs().log1p()).to(q.dtype)
+
+
 def _ours(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Call:
     if work.cached:
         return _our_decode(work, q, k, v)
+    mask = _mask(work, q)
+    if work.mask == "bias":
+        return lambda: flash_attn.flash_attn_func(q, k, v, attn_bias=mask)
+    if mask is not None:
+        prepared = flash_attn.prepare_mask(mask)
+        return lambda: flash_attn.flash_attn_func(q, k, v, block_mask=prepared)
     options = work.dropout, None, work.causal, (work.window or -1, -1)
     if not work.ragged:
         return lambda: flash_attn.flash_attn_func(q, k, v, *options)
@@ -123,7 +143,7 @@ def _our_decode(work: Workload, q: Tensor, k: Tensor, v: Tensor) -> Call:
 
 def _sdpa(work: Workload, *qkv: Tensor) -> Call:
     q, k, v = (tensor.transpose(1, 2) for tensor in qkv)
-    options = None, work.dropout, work.causal and not work.queries
+    options = _mask(work, qkv[0]), work.dropout, work.causal and not work.queries
     if work.heads == work.kv_heads:
         return lambda: scaled_dot_product_attention(q, k, v, *options)
     return lambda: scaled_dot_product_attention(q, k, v, *options, enable_gqa=True)

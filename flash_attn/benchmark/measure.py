@@ -11,11 +11,11 @@ from flash_attn.benchmark.contenders import contenders, family_contenders, make_
 from flash_attn.benchmark.results import Row
 from flash_attn.benchmark.workloads import UNITS, Workload
 
-_CLOCKS: dict[str, Callable[[timing.Job, torch.device], float]] = {
-    "host": partial(timing.wall_seconds, calls=200),
-    "decode": timing.graph_seconds,
-    "serving": timing.graph_seconds,
-}
+
+def _clock(work: Workload) -> Callable[[timing.Job, torch.device], float]:
+    if work.group == "host":
+        return partial(timing.wall_seconds, calls=200)
+    return timing.graph_seconds if work.cached else timing.device_seconds
 
 
 @contextmanager
@@ -30,7 +30,7 @@ def noting_failure(row: Row, name: str) -> Iterator[None]:
 def measure(work: Workload, device: torch.device, families: bool = False) -> Row:
     """Contenders run in one order and then in the other, so that none gains from a cooler chip."""
     row, qkv = Row(work.group, str(work), UNITS[work.group]), make_inputs(work, device)
-    clock = _CLOCKS.get(work.group, timing.device_seconds)
+    clock = _clock(work)
     field = list((family_contenders if families else contenders)(work, qkv))
     fastest: dict[str, float] = {}
     for name, call, context in (*field, *reversed(field)):

@@ -13,7 +13,7 @@ CUDNN, FLASH, SDPA = "PyTorch cuDNN", "PyTorch flash", "PyTorch sdpa"
 EAGER, COPY = "PyTorch eager", "plain copy"
 FAMILIES = ("hopper", "portable", "turing", "triton", "reference")
 COLUMNS = (OURS_FP8, OURS, CUDNN, FLASH, SDPA, EAGER, COPY, *FAMILIES)
-LESS_IS_BETTER = ("host", "vision", "text", "serving", "fused", "memory")
+FP8_GROUPS = ("fp8", "fp8-cache")
 _FORMAT = 1
 
 
@@ -27,6 +27,11 @@ class Row:
     figures: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def less_is_better(self) -> bool:
+        """Whether the figures are times or sizes."""
+        return not self.unit.endswith("/s")
+
     def families(self) -> list[str]:
         """Our own families, if the case was run on those in place of PyTorch's backends."""
         return [name for name in FAMILIES if name in self.figures or name in self.errors]
@@ -35,16 +40,17 @@ class Row:
         """What `speedup` compares with."""
         if self.families():
             return "the fastest family"
-        return "our bf16" if self.group == "fp8" else "PyTorch's fastest"
+        return "our bf16" if self.group in FP8_GROUPS else "PyTorch's fastest"
 
     def speedup(self) -> float | None:
         """Our speed over that of `rival`."""
         if self.group == "memory":
             return None
-        power = -1 if self.group in LESS_IS_BETTER else 1
+        power = -1 if self.less_is_better else 1
         speeds = {name: x**power for name, x in self.figures.items() if name != COPY}
-        ours = speeds.pop(OURS_FP8 if self.group == "fp8" else OURS, None)
-        rival = speeds.get(OURS) if self.group == "fp8" else max(speeds.values(), default=None)
+        fp8 = self.group in FP8_GROUPS
+        ours = speeds.pop(OURS_FP8 if fp8 else OURS, None)
+        rival = speeds.get(OURS) if fp8 else max(speeds.values(), default=None)
         return ours / rival if ours and rival else None
 
 
@@ -97,7 +103,8 @@ def _columns(row: Row) -> Sequence[str]:
     if families := row.families():
         return OURS, *families
     return {
-        "fp8": (OURS_FP8, OURS, CUDNN, FLASH),
+        **dict.fromkeys(FP8_GROUPS, (OURS_FP8, OURS, CUDNN, FLASH)),
+        **dict.fromkeys(("masks", "wide"), (OURS, CUDNN, SDPA)),
         "training": (OURS, SDPA),
         "fused": (OURS, EAGER, COPY),
         "memory": (OURS, EAGER),
@@ -119,4 +126,4 @@ def summary(results: Results) -> Iterator[str]:
     for group, rows in results.groups().items():
         if ratios := [ratio for row in rows if (ratio := row.speedup())]:
             mean, rival = statistics.geometric_mean(ratios), rows[0].rival()
-            yield f"{group:9}{mean:5.2f}x {rival} (worst {min(ratios):.2f}x of {len(ratios)})"
+            yield f"{group:10}{mean:5.2f}x {rival} (worst {min(ratios):.2f}x of {len(ratios)})"

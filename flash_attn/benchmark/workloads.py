@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Literal
 
 import torch
 
@@ -16,7 +17,10 @@ UNITS = {
     "vision": "µs",
     "text": "µs",
     "serving": "µs",
+    "masks": "µs",
+    "wide": "µs",
     "fp8": "TFLOP/s",
+    "fp8-cache": "µs",
     "decode": "GB/s",
     "host": "µs per call",
     "training": "tokens/s",
@@ -43,11 +47,12 @@ class Workload:
     backward: bool = False
     prefill: int | None = None  # the queries of the first sequence, where the others decode
     dropout: float = 0.0
+    mask: Literal["bias", "prefix"] | None = None
 
     @property
     def cached(self) -> bool:
         """Whether the keys lie in a cache."""
-        return self.group in ("decode", "serving")
+        return self.group in ("decode", "serving", "fp8-cache")
 
     @property
     def query_lengths(self) -> tuple[int, ...]:
@@ -71,6 +76,7 @@ class Workload:
             f"window {self.window}" if self.window else "",
             f"page {self.page}" if self.page else "",
             f"dropout {self.dropout}" if self.dropout else "",
+            self.mask or "",
             {torch.float16: "fp16", torch.float8_e4m3fn: "FP8"}.get(self.dtype, ""),
             "backward" if self.backward and self.group != "backward" else "",
         ]
@@ -142,6 +148,12 @@ def _serving_calls() -> Iterator[Workload]:
     yield replace(decode, keys=(2048, 49152, *(1024,) * 30), prefill=512)
 
 
+def _masked_and_wide_calls() -> Iterator[Workload]:
+    yield Workload("masks", (1024,) * 16, 16, 16, 64, causal=False, mask="bias")  # T5-large
+    yield Workload("masks", (4096,) * 4, 16, 16, causal=False, mask="prefix")  # PaliGemma's mask
+    yield Workload("wide", (4096,) * 2, 8, 8, 512)  # the head size of Gemma-4's global layers
+
+
 def workloads() -> Iterator[Workload]:
     """Every single attention call, in the order of `UNITS`."""
     for group in ("forward", "backward"):
@@ -162,9 +174,12 @@ def workloads() -> Iterator[Workload]:
     for work, backward in product(_training_calls(), (False, True)):
         yield replace(work, backward=backward)
     yield from _serving_calls()
+    for work, backward in product(_masked_and_wide_calls(), (False, True)):
+        yield replace(work, backward=backward)
     for dim, causal in product((128, 256), (False, True)):
         yield Workload("fp8", (_TOKENS,), 2048 // dim, 2048 // dim, dim, causal=causal)
     decode = Workload("decode", (8192,) * 32, queries=1, causal=False)
+    yield from (replace(decode, group="fp8-cache", page=page) for page in (None, 16))
     yield from (replace(decode, keys=(length,)) for length in (8192, 131072))
     yield from (decode, replace(decode, page=16), replace(decode, keys=_documents(32, 6000)))
     yield Workload("host", (128,), heads=4, kv_heads=4, dim=64)

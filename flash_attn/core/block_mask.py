@@ -16,7 +16,8 @@ format is the same for every family, and consists of four contiguous int32 tenso
 `bitmaps`, (count, 128, 4)
     Bit `s % 32` of word `[o % 128, s % 128 // 32]` is set if streamed row s is kept for owned row
     o. A partial block has two bitmaps, one for each direction. So in either pass, a thread gets all
-    of a row's bits with one 16-byte load. Bits past the last row mean nothing.
+    of a row's bits with one 16-byte load. Bits past the last row mean nothing. The first half
+    is for `by_query`, and the second holds their transposes in the same order.
 
 An axis of `by_query` or `by_key` whose extent is 1 is broadcast. Heads are query heads. A kernel's
 tile of owned rows must lie in one block; its streamed tiles may have any size within a full run.

@@ -1,13 +1,12 @@
 """Checks each feature of attention against float64, for `flash-attn doctor --full`."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flash_attn import record_kernels, use_backend
+from flash_attn import record_kernels
 from flash_attn.backends.selection import requested_backend
 from flash_attn.selfcheck.checks import CHECKS, Data
 from flash_attn_dist.errors import Problem
@@ -17,8 +16,7 @@ __all__ = ["CHECKS", "run"]
 # Relative errors: a few roundings of the result, and for FP8 one of each weight.
 _LIMIT, _BFLOAT16_LIMIT, _FP8_LIMIT = 3e-3, 1.2e-2, 6e-2
 # Refusals that mean "this family or this build has no such feature".
-_NOT_IN_FAMILY = "backend has no kernels for"
-_ABSENT = re.compile(f"{_NOT_IN_FAMILY}|it was made with|kernels have no FP8")
+_ABSENT = re.compile("backend has no kernels for|it was made with|kernels have no FP8")
 
 
 def run(name: str) -> dict[str, Any]:
@@ -28,11 +26,7 @@ def run(name: str) -> dict[str, Any]:
     except Problem as problem:
         if not _ABSENT.search(problem.what):
             raise
-        refusal = problem.what
-    if _NOT_IN_FAMILY in refusal and requested_backend() == "auto":
-        with suppress(Problem), use_backend("triton"):  # as the refusal tells users to
-            return _measure(name) | {"note": "needs FLASH_ATTN_BACKEND=triton"}
-    return {"status": "absent", "note": refusal}
+        return {"status": "absent", "note": problem.what}
 
 
 def _measure(name: str) -> dict[str, Any]:

@@ -125,7 +125,7 @@ def _packed(data: Data) -> Pairs:
 
 
 def _bias(data: Data) -> Pairs:
-    return _compare(data.qkv() | {"attn_bias": data.randn(2, 4, 300, 413)})
+    return _compare(data.qkv() | {"attn_bias": data.randn(2, 4, 300, 416)[..., :413]})
 
 
 def _block_mask(data: Data) -> Pairs:
@@ -133,6 +133,12 @@ def _block_mask(data: Data) -> Pairs:
     keep[:128, 128:256] = False
     call = partial(flash_attn_func, block_mask=prepare_mask(keep))
     return _train(data.qkv(), call, partial(attention, keep=keep))
+
+
+def _latent(data: Data) -> Pairs:
+    (q, k, _), (qv, _, v) = (data.qkv(dim=dim).values() for dim in (64, 512))
+    wanted = attention(torch.cat((q, qv), -1), torch.cat((k, v), -1), v)[0]
+    return {"out": (infer(Request(q, k, v, qv=qv))[0], wanted)}
 
 
 def _fp8(data: Data) -> Pairs:
@@ -180,7 +186,7 @@ CHECKS: dict[str, Callable[[Data], Pairs]] = {
     **{
         f"head size {dim}, {name}": partial(_head_size, dim=dim, dtype=dtype)
         for name, dtype in {"float16": torch.float16, "bfloat16": torch.bfloat16}.items()
-        for dim in (64, 96, 128, 192, 256)
+        for dim in (64, 96, 128, 192, 256, 512)
     },
     "head size 192, values 128": _narrow_values,
     "long sequences": partial(_dense, queries=1100, keys=2200),
@@ -200,7 +206,9 @@ CHECKS: dict[str, Callable[[Data], Pairs]] = {
     "cache: prefill, pages of 256": partial(_cache, queries=150, page=256),
     "cache: append with RoPE": _append,
     "cache: FP8": partial(_cache, fp8=True),
+    "cache: FP8, prefill": partial(_cache, queries=150, fp8=True),
     "FP8 q, k and v": _fp8,
+    "latent attention (qv)": _latent,
     "bias": _bias,
     "block mask": _block_mask,
 }

@@ -22,6 +22,7 @@ from flash_attn_dist.build.targets import (
 from flash_attn_dist.build.toolkit_choice import shortfall
 from flash_attn_dist.device_code import OLDEST_SM
 from flash_attn_dist.formats.systems import SYSTEMS
+from flash_attn_dist.kernels import SUPPORT, units
 from flash_attn_dist.matrix.model import (
     AXES,
     LOCAL,
@@ -174,7 +175,7 @@ def _archs(node: Node | None, nvcc: str) -> tuple[int, ...]:
 def _insist_on_kernels(wheel: WheelSpec, flags: Node) -> None:
     if "SM80" in wheel.disable and HOPPER not in wheel.archs:
         raise flags.problem("SM80 keeps only sm_90, which is no target here", fix="remove SM80")
-    if wheel.disable >= {flag for flag in FEATURES if re.fullmatch(r"HDIM[0-9]+", flag)}:
+    if units(wheel.disable, [HOPPER]) == [SUPPORT]:
         raise flags.problem("these flags leave no head size to build", fix="remove one HDIM flag")
 
 

@@ -30,6 +30,7 @@ from flash_attn_dist.release.audit_package import (
 from flash_attn_dist.release.binary import gpu_code_digest
 from flash_attn_dist.release.cell_check import build_stand_in
 from flash_attn_dist.release.compilers import Compilers, gpu_compilers, host_compilers, own_system
+from flash_attn_dist.release.recompress import recompressed
 from flash_attn_dist.release.sdist import Source, snapshot
 from flash_attn_dist.release.selection import release_url
 from flash_attn_dist.release.tools import module, run
@@ -57,8 +58,9 @@ class WheelBuilder:
         """The folder of this wheel's GPU code. It is compiled once, whatever the system."""
         assert spec.nvcc
         folder = (self.folder / GPU_CODE / spec.gpu_code).absolute()
+        fingerprint = source_fingerprint(self.source.root)
         with suppress(Problem):
-            GpuCode.load(folder, source_fingerprint(self.source.root))
+            GpuCode.load(folder, fingerprint)
             return folder
         compilers = gpu_compilers(spec.nvcc, self._here, Settings().cache_dir)
         compilers.install()
@@ -66,8 +68,13 @@ class WheelBuilder:
         settings = environment.wheel_settings(replace(spec, system=self._here))
         env = environment.neutral(os.environ) | settings | compilers.settings
         with self.source.copy() as tree:
-            command = module("flash_attn_dist", "build", "--gpu-code", folder)
+            compiled = tree.with_name("out")
+            command = module("flash_attn_dist", "build", "--gpu-code", compiled)
             run("compile the GPU code", command, cwd=tree, env=env)
+            code = recompressed(GpuCode.load(compiled, fingerprint))
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in code.files().items():
+            (folder / name).write_bytes(content)
         return folder
 
     def build(self, spec: WheelSpec, cibuildwheel: bool = False) -> Wheel:

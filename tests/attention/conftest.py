@@ -11,7 +11,6 @@ import torch
 import flash_attn
 from flash_attn.backends import selection
 from flash_attn.dispatch import execute
-from flash_attn_dist.errors import Problem
 
 NATIVE = ("hopper", "portable", "portable-99k", "turing")
 GPU_FAMILIES = [pytest.param(name, marks=pytest.mark.gpu) for name in (*NATIVE, "triton")]
@@ -53,7 +52,7 @@ def may_serve(family, kernel, test):
     """Whether a kernel may run in a test of this family."""
     if kernel.family == family:
         return True
-    if family == "hopper" and kernel.family == "portable":  # the two share the decode kernel
+    if family == "hopper" and kernel.family == "portable":  # the two share the decode kernels
         return "decode" in kernel.name or test.get_closest_marker("leaves_hopper") is not None
     large_tiles_fit = family != "portable" or torch.cuda.get_device_capability() in {(8, 0), (9, 0)}
     return kernel.family == "portable-99k" and not large_tiles_fit
@@ -76,7 +75,7 @@ def poison_results(patch):
 def serve_with(family, test):
     if reason := obstacle(family):
         pytest.skip(reason)
-    if family == "turing" and test.get_closest_marker("native_may_refuse"):
+    if family == "turing" and test.get_closest_marker("beyond_turing"):
         pytest.skip("the turing family hands these features to Triton")
     torch.manual_seed(zlib.crc32(test.name.encode()))
     with (
@@ -95,13 +94,7 @@ def serve_with(family, test):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A test of a family that passes without running any kernel has shown nothing."""
-    try:
-        result = yield
-    except Problem as problem:
-        undeclared = problem.what.startswith("the native CUDA backend has no kernels")
-        if undeclared and item.get_closest_marker("native_may_refuse"):
-            pytest.skip(problem.what)
-        raise
+    result = yield
     for name in ("on", "on_gpu", "on_fp8"):
         if name in item.funcargs and not item.get_closest_marker("no_attention"):
             assert item.funcargs[name].kernels, "no attention kernel ran"

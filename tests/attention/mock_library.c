@@ -15,6 +15,8 @@ static char* cursor;
 #define REAL(field) cursor += sprintf(cursor, "%s %.17g\n", #field, call->field)
 #define TENSOR(t) INT(t.data), INT(t.batch_stride), INT(t.row_stride), INT(t.head_stride)
 #define DESCALE(d) INT(d.data), INT(d.batch_stride), INT(d.head_stride)
+#define BIAS(b) DESCALE(b), INT(b.element), INT(b.query_stride), INT(b.key_stride)
+#define LISTS(l) DESCALE(l), INT(l.block_stride)
 
 static void report_attention(const fa_attention* call) {
   cursor = mock_report;
@@ -27,10 +29,17 @@ static void report_attention(const fa_attention* call) {
   TENSOR(q), TENSOR(k), TENSOR(v), TENSOR(out), INT(lse);
 }
 
+static void report_masks(const fa_masks* call) {
+  BIAS(bias), LISTS(blocks.by_query), LISTS(blocks.by_key);
+  INT(blocks.runs), INT(blocks.run_count), INT(blocks.bitmaps), INT(blocks.bitmap_count);
+}
+
 static void report_forward(const fa_forward_call* call) {
   report_attention(&call->attention);
   INT(sinks), REAL(blind_lse), INT(splits), INT(batch_index);
   INT(page_table), INT(page_table_stride), INT(pages_per_sequence), INT(sm_margin);
+  report_masks(&call->masks);
+  TENSOR(qv), INT(fp8_cache);
   if (call->append) {
     TENSOR(append->k), TENSOR(append->v), INT(append->rows), INT(append->cu_seqlens);
     INT(append->rotary_cos), INT(append->rotary_sin), INT(append->rotary_element);
@@ -94,7 +103,8 @@ int fa_backward(const fa_backward_call* call, void* workspace, int64_t workspace
   if (status || mock_idle) return status;
   report_attention(a);
   TENSOR(dout), TENSOR(dq), TENSOR(dk), TENSOR(dv), INT(dlse), INT(delta), INT(deterministic);
-  INT(sm_margin);
+  INT(sm_margin), BIAS(dbias);
+  report_masks(&call->masks);
   copy_rows(a, call->dq, call->dout, a->q_rows, a->heads, NULL);
   copy_rows(a, call->dk, a->k, a->k_rows, a->kv_heads, NULL);
   copy_rows(a, call->dv, a->v, a->k_rows, a->kv_heads, NULL);

@@ -8,7 +8,7 @@ import torch
 import flash_attn
 from tests.attention.definition import within
 
-pytestmark = pytest.mark.native_may_refuse
+pytestmark = [pytest.mark.beyond_turing, pytest.mark.leaves_hopper]
 
 TEXT = {
     "vocab_size": 100,
@@ -64,9 +64,11 @@ def test_model_matches_eager_attention(on, describe):
         auto.from_config(copy.deepcopy(config), attn_implementation=name).to(on.device)
         for name in (flash_attn.register_with_transformers(), "eager")
     )
-    with torch.no_grad():  # some start at zero, which would hide the image
-        for parameter in ours.parameters():
-            parameter += 0.02 * torch.randn_like(parameter)
+    with torch.no_grad():
+        for name, parameter in ours.named_parameters():
+            parameter += 0.02 * torch.randn_like(parameter)  # zeros would hide the image
+            if "q_norm" in name:  # Gemma-4 does not scale its scores, and fp16 would blur them
+                parameter /= 16
     eager.load_state_dict(ours.state_dict())
 
     results, on_gpu = [], on.device == "cuda"

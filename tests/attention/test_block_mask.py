@@ -13,7 +13,7 @@ from tests.attention.test_dense import make, with_lse
 from tests.attention.test_dropout import keeping, seeded
 from tests.attention.test_runtime import capture
 
-pytestmark = pytest.mark.native_may_refuse
+pytestmark = pytest.mark.beyond_turing
 
 
 def patchy(shape, device="cpu"):
@@ -93,7 +93,7 @@ def test_mask_with_no_partial_block(on, everything):
     compare(make(on), torch.full((200, 333), everything, device=on.device))
 
 
-@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.leaves_hopper)])
 def test_with_a_window_and_sinks(on, dim):
     inputs = make(on, 700, 520, dim=dim) | {"s_aux": on.randn(4) + 3}
     compare(inputs, patchy((1, 4, 700, 520), on.device), window_size=(301, 17))
@@ -103,6 +103,8 @@ def test_few_queries_over_many_keys(on):
     compare(make(on, 3, 2000), patchy((2, 1, 3, 2000), on.device), causal=True)
 
 
+@pytest.mark.leaves_hopper
+@pytest.mark.sanitize
 def test_with_a_learnt_bias_softcap_and_dropout(on):
     inputs = make(on, 300, 520) | {"attn_bias": on.randn(4, 300, 520)}
     keep, options = patchy((2, 1, 300, 520), on.device), {"softcap": 5.0}
@@ -114,7 +116,7 @@ def test_with_a_learnt_bias_softcap_and_dropout(on):
 def test_compiled_with_a_learnt_bias(on):
     torch.compiler.reset()
     fast = torch.compile(flash_attn_func, backend="aot_eager", fullgraph=True, dynamic=True)
-    for queries, keys in ((300, 520), (400, 700)):
+    for queries, keys in ((300, 520), (400, 704)):
         keep = patchy((1, 1, queries, keys), on.device)
         inputs = make(on, queries, keys) | {"attn_bias": on.randn(4, queries, keys)}
         call = partial(fast, block_mask=prepare_mask(keep), return_attn_probs=True)

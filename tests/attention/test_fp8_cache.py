@@ -8,7 +8,7 @@ from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.attention.caches import Cache
 from tests.attention.definition import apply_rope, assert_close, attention, offsets
 
-pytestmark = pytest.mark.native_may_refuse
+pytestmark = pytest.mark.beyond_turing
 
 FP8 = torch.float8_e4m3fn
 
@@ -27,6 +27,7 @@ class Fp8Cache(Cache):
         return attention(q, *(x.double()[rows] * factor[b] for x, factor in pairs), **options)[0]
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize(
     ("dim", "page", "shape"), [(128, 16, (3, 2)), (64, 0, (2,)), (256, 0, ())], ids=str
@@ -55,6 +56,8 @@ def test_keys_are_rotated_before_they_are_stored(on):
     torch.testing.assert_close(stored, wanted, rtol=0.07, atol=1e-3)
 
 
+@pytest.mark.leaves_hopper
+@pytest.mark.sanitize
 def test_paged_prefill_in_both_interfaces(on):
     cache, lengths = Fp8Cache(on, [300, 515], 128, 16, (2, 2)), [130, 1]
     q, cu_q, cu_k = on.randn(131, 4, 128), on.ints(offsets(lengths)), on.ints(offsets(cache.used))

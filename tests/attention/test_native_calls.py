@@ -226,20 +226,29 @@ def test_determinism_switch_reaches_a_remembered_call(mock):
             mock.saw(deterministic=switch)
 
 
-FP8_CACHE = randn(1, 3, 2, 16, dtype=torch.float8_e4m3fn)
-UNDECLARED = {
-    "attn_bias": {"attn_bias": torch.zeros(3)},
-    "block_mask": {"block_mask": flash_attn.prepare_mask(torch.ones(3, 3).bool())},
-    "head size 512": {"v": randn(1, 3, 2, 512)},
-    "an FP8 cache under torch.bfloat16": {"k": FP8_CACHE, "v": FP8_CACHE},
-}
+def test_masks_reach_both_passes(mock):
+    q, bias = randn(2, 130, 2, 16).requires_grad_(), torch.randn(2, 1, 130).requires_grad_()
+    mask = flash_attn.prepare_mask(torch.rand(2, 1, 130, 130) < 0.5)
+    strides = {"batch_stride": 0, "head_stride": 130, "query_stride": 0, "key_stride": 1}
+    fields = {f"bias.{name}": value for name, value in (strides | {"element": 3}).items()}
+    fields |= {"bias.data": bias, "blocks.runs": mask.runs, "blocks.bitmaps": mask.bitmaps}
+    fields |= {"blocks.run_count": len(mask.runs), "blocks.bitmap_count": len(mask.bitmaps)}
+    fields |= {"blocks.by_query.batch_stride": 4, "blocks.by_query.head_stride": 0}
+    fields |= {"blocks.by_query.data": mask.by_query, "blocks.by_query.block_stride": 2}
+    out = flash_attn.flash_attn_func(q, q, q, attn_bias=bias, block_mask=mask)
+    mock.saw(**fields)
+    [dbias] = torch.autograd.grad(out, bias, out)
+    mock.saw(**fields, **{"blocks.by_key.data": mask.by_key, "dbias.data": dbias})
+    mock.saw(**{f"dbias.{name}": value for name, value in strides.items()})
 
 
-@pytest.mark.parametrize("feature", UNDECLARED)
-def test_what_the_library_cannot_do_is_refused(mock, feature):
-    arguments = dict.fromkeys("qkv", randn(1, 3, 2, 16)) | UNDECLARED[feature]
-    with pytest.raises(RuntimeError, match=f"(?s)no kernels for {feature}.*BACKEND=triton"):
-        flash_attn.flash_attn_func(**arguments)
+def test_latent_attention_and_an_fp8_cache(mock):
+    q, qv, k, v = (randn(2, 3, heads, dim) for heads in (2, 1) for dim in (64, 512))
+    fa3.flash_attn_func(q, k, v, qv=qv)
+    mock.saw(qv=qv, head_dim=64, value_dim=512, fp8_cache=0)
+    k, v, descale = k.to(torch.float8_e4m3fn), v.to(torch.float8_e4m3fn), torch.rand(2, 1)
+    flash_attn.flash_attn_with_kvcache(q, k, v, v_descale=descale)
+    mock.saw(element=1, fp8_cache=1, k=k, v=v, **{"descale2.data": descale, "qv.data": 0})
 
 
 def test_tensor_with_no_memory_is_refused(mock):

@@ -8,7 +8,7 @@ import flash_attn
 from flash_attn import scaled_dot_product_attention as ours
 from tests.attention.definition import assert_close, assert_gradient_close
 
-pytestmark = pytest.mark.native_may_refuse
+pytestmark = pytest.mark.beyond_turing
 
 
 def compare(*tensors, function=ours, **options):
@@ -56,8 +56,8 @@ def test_gqa(on, kv_heads):
     "lead", [(), (2, 1, 4), (3, 1), (2, 3, 4)], ids=["shared", "AlphaFold", "middle", "full"]
 )
 def test_masks(on, lead, dtype):
-    mask = on.randn(*lead, 40, 40, dtype=torch.float32)
-    compare(*on.randn(3, 2, 3, 4, 40, 64), mask > 0 if dtype == torch.bool else mask.to(dtype))
+    mask = on.randn(*lead, 48, 48, dtype=torch.float32)
+    compare(*on.randn(3, 2, 3, 4, 48, 64), mask > 0 if dtype == torch.bool else mask.to(dtype))
 
 
 def test_output_has_the_layout_of_the_query(on):

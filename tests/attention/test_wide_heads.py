@@ -1,23 +1,50 @@
 """Head sizes above 256, and latent attention (`qv`)."""
 
+from functools import partial
+
 import flash_attn_interface as fa3
 import pytest
 import torch
 
-from flash_attn import flash_attn_with_kvcache
+from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from tests.attention.caches import Cache
-from tests.attention.definition import assert_close, assert_same_forward, attention, offsets
+from tests.attention.definition import (
+    assert_close,
+    assert_same_forward,
+    assert_same_training,
+    attention,
+    offsets,
+    packed_attention,
+    rows_of,
+)
 from tests.attention.test_dense import compare, make
 
-pytestmark = pytest.mark.native_may_refuse
+pytestmark = pytest.mark.beyond_turing
 
 
-@pytest.mark.parametrize("dim", [320, 512])
-def test_training(on, dim):
-    compare(make(on, dim=dim), causal=dim == 512)
+@pytest.mark.sanitize
+@pytest.mark.parametrize(("dim", "dtype"), [(320, torch.float16), (512, torch.bfloat16)], ids=str)
+def test_training(on, dim, dtype):
+    compare(make(on, dim=dim, dtype=dtype), causal=dim == 512)
 
 
-@pytest.mark.parametrize("page", [0, 16])
+def test_packed_training_with_a_window(on):
+    lengths, options = [70, 0, 300, 1], {"window_size": (90, 5)}
+    rows, ends = rows_of(lengths), on.ints(offsets(lengths))
+    inputs = {name: x[0] for name, x in make(on, 380, 380, 6, dim=384, batch=1).items()}
+    packed = {"cu_seqlens_q": ends, "cu_seqlens_k": ends, "max_seqlen_q": 300, "max_seqlen_k": 300}
+    call = partial(flash_attn_varlen_func, **packed, **options, return_attn_probs=True)
+    define = partial(packed_attention, q_rows=rows, k_rows=rows, **options)
+    assert_same_training(inputs, call, define)
+
+
+@pytest.mark.leaves_hopper
+def test_training_with_a_learnt_bias_and_softcap(on):
+    compare(make(on, 90, 150, dim=512) | {"attn_bias": on.randn(4, 90, 150)}, softcap=5.0)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("page", [0, 1, 16])
 def test_cache_call(on, page):
     cache, q = Cache(on, [900, 33], 512, page), on.randn(2, 1, 8, 512)
     (k, v), table = on.randn(2, 2, 1, 2, 512), cache.pages(1) if page else None
@@ -30,6 +57,7 @@ def latent(q, qv, k, v, **options):
     return attention(torch.cat((q, qv), -1), torch.cat((k, v), -1), v, **options)
 
 
+@pytest.mark.sanitize
 @pytest.mark.parametrize("value_dim", [256, 512])
 @pytest.mark.parametrize("lengths", [[1, 1], [130, 2]], ids=["decode", "prefill"])
 def test_paged_latent_attention(on, lengths, value_dim):

@@ -17,10 +17,13 @@ HEAD_DIMS = {flag for flag in FEATURES if re.fullmatch(r"HDIM\d+", flag)}
 FORBIDS = {
     "BACKWARD": "backward",
     "FP16": "fp16",
-    "FP8": "e4m3",
+    "FP8": "e4m3|fp8",
+    "MASKS": r"masked|bias_gradient|general.*_d(64|128|256)$",
     "HDIMDIFF64": r"d64v\d",
     "HDIMDIFF192": r"d192v\d",
     **{flag: rf"_d{flag[4:]}(?!\d)" for flag in HEAD_DIMS},
+    "HDIM256": "_d256|512",
+    "HDIM512": "512",
 }
 
 
@@ -41,7 +44,7 @@ def test_random_combinations():
     rng = random.Random(0)
     for _ in range(150):
         flags = set(rng.sample(FEATURES, rng.randint(0, len(FEATURES) - 3)))
-        if flags >= HEAD_DIMS:
+        if flags >= HEAD_DIMS - {"HDIM512"}:
             continue
         archs = rng.choice(["90", "80;90", "86;90;120"] + ([] if "SM80" in flags else ["80"]))
         plan = plan_for(archs=archs, **disabling(*flags))
@@ -84,7 +87,7 @@ def test_disabling_every_head_size_is_an_error():
 
 
 def test_a_real_users_set_leaves_bf16_at_128_with_backward():
-    sized = {kernel for kernel in kernels(*USERS_FLAGS, archs="") if re.search(r"_d\d", kernel)}
+    sized = {kernel for kernel in kernels(*USERS_FLAGS, archs="") if re.search(r"_d[1-9]", kernel)}
     assert all("bf16" in kernel and "_d128" in kernel for kernel in sized)
     assert any("backward" in kernel for kernel in sized)
 

@@ -129,6 +129,6 @@ def test_a_users_flags_with_nvcc_12_0_and_row_22_with_12_6(run, provided, glibcs
 def test_row_22_nvcc_13_with_the_newest_glibc(run, provided, glibcs, tmp_path):
     toolkit = provided("TEST_PYPI_NVCC") / "nvidia/cu13"
     check_that_it_clashes(run, toolkit, glibcs[-1], tmp_path)
-    flags = disabling(*USERS_FLAGS, "BACKWARD", "ALIBI", "DROPOUT")
+    flags = disabling(*USERS_FLAGS, "BACKWARD", "ALIBI", "DROPOUT", "MASKS")
     library = build_the_kernels(run, tmp_path, CUDA_HOME=str(toolkit), CXX=glibcs[-1], **flags)
     assert check_library(run, library) == ({"90", "90a"}, set())

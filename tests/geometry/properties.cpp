@@ -11,6 +11,7 @@
 // The kernels' own headers need that one first.
 #include "host/call.h"
 #include "portable/decode_shares.cuh"
+#include "shared/block_mask.cuh"
 #include "support/split.cuh"
 
 using namespace fa;
@@ -53,7 +54,7 @@ struct Batch {
     a.q_rows = end + pick({1, 1, 300}), a.cu_seqlens_q = offsets.data();
   }
 
-  Call call() const { return Call(a, device, 0); }
+  Call call() const { return Call(a, {}, device, 0); }
 
   fa_attention a{};
   Device device{.multiprocessors = pick({8, 132})};
@@ -93,6 +94,41 @@ void bands() {
       }
     }
   }
+}
+
+// A walk visits each tile that a run and the range share, once and in order. Whatever a mask holds,
+// it stays in the range, and its count of steps is true: else the Hopper kernels would hang.
+void walks() {
+  constexpr int kSize = 32, kBitmaps = 4;
+  const bool sound = draw(0, 1);
+  const int begin = draw(0, 900);
+  const Range range{begin, begin + pick({0, draw(1, 900)})};
+  std::vector<int> runs, wanted;
+  for (int first = 128 * draw(0, 2); first < 1500; first += 128 * draw(0, 2)) {
+    const int end = first + 128 * draw(1, 3);
+    runs.insert(runs.end(), {first, end, draw(-1, kBitmaps - 1)});
+    for (; first < end; first += kSize) {
+      if (range.size() && first + kSize > range.begin && first < range.end) wanted.push_back(first);
+    }
+  }
+  const int run_count = runs.size() / 3;
+  int list[] = {0, run_count};
+  if (!sound) {
+    for (int& x : runs) x = pick({x, x, draw(-200, 2000), INT32_MIN, INT32_MAX});
+    for (int& x : list) x = pick({x, x, draw(-3, 30)});
+  }
+  const BlockMask mask{{list}, {}, runs.data(), nullptr, run_count, kBitmaps};
+  simt::run_block(32, [&] {
+    TileWalk<kSize> walk(mask, mask.by_query, 0, 0, 0, range);
+    const int count = walk.count(mask);
+    std::vector<int> visited;
+    for (; !walk.done(); walk.advance(mask)) {
+      const Step step = walk.step();
+      CHECK(step.first + kSize > range.begin && step.first < range.end && step.bitmap < kBitmaps);
+      visited.push_back(step.first);
+    }
+    CHECK(count == int(visited.size()) && (!sound || visited == wanted));
+  });
 }
 
 // The parts of a range's tiles follow each other, and cover it with no tile to spare.
@@ -230,7 +266,8 @@ int main(int, char** arguments) {
   };
   const std::map<std::string, Property> properties{
       {"divisors", {divisors, 20000}}, {"bands", {bands, 3000}}, {"tiles", {tiles, 3000}},
-      {"slots", {slots, 100}},         {"splits", {splits, 25}}, {"shares", {shares, 100}}};
+      {"walks", {walks, 500}},         {"slots", {slots, 100}},  {"splits", {splits, 25}},
+      {"shares", {shares, 100}}};
   const Property property = properties.at(arguments[1]);
   for (seed = 0; seed < property.seeds; ++seed) generator.seed(seed), property.check();
   CHECK(split_sequences > 0 || (property.check != splits && property.check != shares));

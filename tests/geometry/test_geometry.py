@@ -25,7 +25,9 @@ def program(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("name", ["divisors", "bands", "tiles", "slots", "splits", "shares"])
+@pytest.mark.parametrize(
+    "name", ["divisors", "bands", "walks", "tiles", "slots", "splits", "shares"]
+)
 def test_property(program, name):
     done = subprocess.run([program, name], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

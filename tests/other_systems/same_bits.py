@@ -18,6 +18,8 @@ NOISE = {
     "bf16": (0x80FF80FF, 0x3E003E00),
     "e4m3": (0x8F8F8F8F, 0x20202020),
     "fp32": (0x007FFFFF, 0x3F800000),
+    "bool": (0x01010101, 0),
+    "bits": (0xFFFFFFFF, 0),
 }
 # Every function of the driver takes at most twelve integers or pointers, so one thunk fits all.
 FORWARDER = """#include <dlfcn.h>

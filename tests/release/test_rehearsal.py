@@ -43,7 +43,7 @@ wheels:
     serves: 12
     nvcc: 12.9.86
     archs: 80
-    disable: &slim BACKWARD FP16 FP8 HDIM64 HDIM96 HDIM192 HDIM256 SOFTCAP ALIBI DROPOUT
+    disable: &slim BACKWARD FP16 FP8 HDIM64 HDIM96 HDIM192 HDIM256 SOFTCAP ALIBI DROPOUT MASKS
   windows:
     {{os: windows-x86_64, serves: 12, nvcc: 12.9.86, archs: 80, disable: *slim, experimental: true}}
   rocm:

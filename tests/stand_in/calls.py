@@ -5,11 +5,11 @@ import math
 import random
 from dataclasses import dataclass, field
 
-ELEMENTS = {"fp16": 0, "bf16": 1, "e4m3": 2}
+ELEMENTS = {"fp16": 0, "bf16": 1, "e4m3": 2, "fp32": 3, "bool": 4}
 AUTO, HOPPER, PORTABLE, PORTABLE_99K, TURING = range(5)
 STREAM = 0x5EED
 HEAD_SIZES = (32, 64, 96, 128, 192, 256)
-_BYTES = {"fp16": 2, "bf16": 2, "e4m3": 1, "fp32": 4, "int32": 4}
+_BYTES = {"fp16": 2, "bf16": 2, "e4m3": 1, "fp32": 4, "int32": 4, "bool": 1, "bits": 4}
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,14 @@ class Call:
 
     def __getitem__(self, name):
         return self.fields.get(name, self.fields.get(f"attention.{name}", 0))
+
+    @property
+    def masked(self):
+        return bool(self["masks.bias.data"] or self["masks.blocks.by_query.data"])
+
+    @property
+    def wide(self):
+        return bool(max(self["head_dim"], self["value_dim"]) > 256 or self["qv.data"])
 
     @property
     def end(self):
@@ -92,13 +100,19 @@ class _Maker:
 
     def choose_sizes(self):
         rng = self.rng
-        self.element = rng.choices(list(ELEMENTS), (3, 4, 2 if self.forward else 0))[0]
-        step = 16 // _BYTES[self.element]
+        self.element = rng.choices(("fp16", "bf16", "e4m3"), (3, 4, 2 if self.forward else 0))[0]
+        self.cache_element = "e4m3" if self.forward and self.chance(0.12) else self.element
+        step = 16 // _BYTES[self.cache_element]
         odd = lambda: step * rng.randint(1, max(HEAD_SIZES) // step)  # noqa: E731
         self.dim = odd() if self.chance(0.2) else rng.choice(HEAD_SIZES)
         self.value_dim = odd() if self.chance(0.1) else self.dim
         if self.chance(0.1):
             self.dim, self.value_dim = 192, 128
+        if self.element != "e4m3" and self.chance(0.05):
+            self.dim = self.value_dim = rng.choice((320, 512))
+        self.latent = self.forward and self.cache_element != "e4m3" and self.chance(0.04)
+        if self.latent:
+            self.dim, self.value_dim = rng.choice((32, 64)), rng.choice((256, 512))
         self.kv_heads = rng.choice((1, 2, 3, 4, 8, 16))
         self.heads = self.kv_heads * rng.choice((1, 1, 2, 3, 4, 7, 8, 16, 71))
         self.heads, self.kv_heads = self.given_heads or (self.heads, self.kv_heads)
@@ -135,7 +149,7 @@ class _Maker:
         )
         if self.chance(0.1):
             self.set(dropout=0.1, rng_state=self.ints("rng_state", (rng.getrandbits(31), 0, 4, 0)))
-        if self.chance(0.15):
+        if self.chance(0.2):
             slopes = self.buffer("alibi_slopes", self.batch * self.heads, "fp32")
             self.set(alibi_slopes=slopes, alibi_batch_stride=rng.choice((0, self.heads)))
 
@@ -196,15 +210,49 @@ class _Maker:
                 "rotary_moves_queries": rng.randint(0, 1),
             }
 
+    def bias(self, name, extents, element, written=False):
+        """An extent of 1 is broadcast."""
+        fields, stride = {"element": ELEMENTS[element]}, 1
+        for axis, extent in zip(("key", "query", "head", "batch"), reversed(extents), strict=True):
+            fields[f"{axis}_stride"] = stride if extent > 1 else 0
+            stride *= extent + -extent % 16 if axis == "key" and self.chance(0.8) else extent
+        fields["data"] = self.buffer(name.rpartition(".")[2], stride, element, (), written)
+        self.call.fields |= {f"{name}.{key}": value for key, value in fields.items()}
+
+    def choose_bias(self):
+        keys = self.call["k_rows"] * (self.call["pages_per_sequence"] or 1)
+        extents = [self.rng.choice((1, n)) for n in (self.batch, self.heads, self.longest_q)]
+        extents = [*(extents if math.prod(extents) * keys < 2**32 else (1, 1, 1)), keys]
+        element = self.rng.choice((self.element, "fp32", "bool"))
+        self.bias("masks.bias", extents, element)
+        if not self.forward and element != "bool" and self.chance(0.6):
+            self.bias("dbias", extents, element, written=True)
+
+    def choose_block_mask(self):
+        """Every block visits a partial block, skips one, and visits all the rest."""
+        runs = [(0, 128, 0), (256, self.longest_k, -1), (0, 128, 1), (256, self.longest_q, -1)]
+        blocks = {
+            "by_query.data": self.ints("by_query", (0, 2)),
+            "by_key.data": self.ints("by_key", (2, 4)),
+            "runs": self.ints("runs", itertools.chain(*runs)),
+            "run_count": len(runs),
+            "bitmaps": self.buffer("bitmaps", 2 * 128 * 4, "bits"),
+            "bitmap_count": 2,
+        }
+        self.call.fields |= {f"masks.blocks.{key}": value for key, value in blocks.items()}
+
     def add_tensors(self, prefix, names, written):
         shapes = {
             "q": (*self.query_shape, self.dim),
             "k": (*self.key_shape, self.dim),
             "v": (*self.key_shape, self.value_dim),
             "out": (*self.query_shape, self.value_dim),
+            "qv": (*self.query_shape, self.value_dim),
         }
+        out = "bf16" if self.element == "e4m3" else self.element
+        elements = {"k": self.cache_element, "v": self.cache_element, "out": out}
         for name in names:
-            element = "bf16" if (name, self.element) == ("out", "e4m3") else self.element
+            element = elements.get(name, self.element)
             self.call.fields |= self.tensor(prefix + name, shapes[name], element, name in written)
 
     def statistic(self, name, written):
@@ -217,12 +265,15 @@ class _Maker:
             self.choose_append()
         written = ("out", "k", "v") if self.call.append else ("out",)
         self.add_tensors("attention.", ("q", "k", "v", "out"), written)
+        if self.latent:
+            self.add_tensors("", ("qv",), written=())
+        fields["fp8_cache"] = int(self.cache_element != self.element)
         if self.chance(0.8):
             self.set(lse=self.statistic("lse", written=True))
         if self.chance(0.1):
             fields["sinks"] = self.buffer("sinks", self.heads, "fp32")
         fields |= {"blind_lse": math.inf, "splits": self.rng.choice((0,) * 12 + (1, 3, 500))}
-        for name in "qkv" if self.element == "e4m3" and self.chance(0.7) else "":
+        for name in "qkv" if self.cache_element == "e4m3" and self.chance(0.7) else "":
             data = self.buffer(f"{name}_descale", self.batch * self.kv_heads, "fp32")
             strides = {"batch_stride": self.kv_heads, "head_stride": 1}
             self.call.descales.append({"data": data, **strides})
@@ -243,6 +294,11 @@ class _Maker:
         cache = self.rng.choice(("plain", "indexed", "paged", "paged")) if cached else None
         self.choose_queries(packed)
         self.choose_keys(packed, cache)
+        if not packed and self.element != "e4m3" and self.chance(0.2):
+            for choose in self.rng.sample(
+                (self.choose_bias, self.choose_block_mask), self.rng.choice((1, 1, 2))
+            ):
+                choose()
         self.finish_forward(cache) if self.forward else self.finish_backward()
         self.call.fields["sm_margin"] = self.rng.choice((0,) * 8 + (16, 1000))
         return self.call

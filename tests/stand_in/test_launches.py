@@ -22,7 +22,7 @@ RESERVED_SHARED_BYTES = 1024  # from sm_90 on, cuobjdump counts what the driver 
 
 @cache
 def seeded_calls():
-    return [make_call(seed) for seed in range(4000)]
+    return [make_call(seed) for seed in range(6000)]
 
 
 def as_any_gpu(full, gpu):
@@ -34,11 +34,24 @@ def needs_hopper(call):
     return call["family"] == HOPPER or call["element"] == ELEMENTS["e4m3"]
 
 
+def suits_masked_kernels(call):
+    """Whether Hopper's are sure to serve it. They may leave a few queries to split keys."""
+    strides = [call[f"masks.bias.{axis}_stride"] for axis in ("batch", "head", "query")]
+    aligned = call["masks.bias.key_stride"] == 1 and not any(stride % 16 for stride in strides)
+    narrow = max(call["head_dim"], call["value_dim"]) <= 128 and not call.wide
+    many = call["q_rows"] >= max(64, call["k_rows"]) and call["splits"] <= 1
+    cached = call["page_table"] or call["leftpad_k"]
+    return narrow and many and not cached and (aligned or not call["masks.bias.data"])
+
+
 def only_portable_serves(call):
     wide = max(call["head_dim"], call["value_dim"]) > 128
     no_biased_kernel = wide or call["softcap"] or call["element"] == ELEMENTS["e4m3"]
     biased = call["alibi_slopes"] or call["dropout"]
     paged_dropout = call["dropout"] and call["page_table"]
+    plain = call["scale"] > 0 and not (biased or call["softcap"])
+    if call["fp8_cache"] or call.masked or call.wide:
+        return call["fp8_cache"] or not plain or (call.masked and not suits_masked_kernels(call))
     return bool(call["scale"] <= 0 or (biased and no_biased_kernel) or paged_dropout)
 
 
@@ -119,9 +132,8 @@ def test_an_invariant_call_has_one_plan_in_any_batch(full):
     fixed = ("family", "element", "heads", "kv_heads", "head_dim", "value_dim", "softcap", "scale")
     plans, rng = {}, random.Random(0)
     calls = [make_call(seed, heads=rng.choice(HEADS)) for seed in range(2000)]
-    calls = [
-        c for c in calls if c.direction == "forward" and not (c["dropout"] or c["alibi_slopes"])
-    ]
+    calls = [c for c in calls if c.direction == "forward" and not c.masked]
+    calls = [c for c in calls if not (c["dropout"] or c["alibi_slopes"])]
     for call in calls:
         call.fields["splits"] = 1
     for outcome in full.run(GPUS["H100"], calls):
@@ -129,7 +141,9 @@ def test_an_invariant_call_has_one_plan_in_any_batch(full):
             (main,) = (k.parameters[0] for k in outcome.launches if k.kernel == outcome.kernel)
             assert not main["partials.splits"]
             plan = outcome.kernel, main["fold.heads"], main["schedule.tile.value"]
-            assert plans.setdefault(tuple(outcome.call[name] for name in fixed), plan) == plan
+            call = outcome.call
+            features = (*(call[name] for name in fixed), call["fp8_cache"], call.wide)
+            assert plans.setdefault(features, plan) == plan
     assert len(plans) < len(calls) / 2
 
 

@@ -20,9 +20,9 @@ def test_every_launch_fits_64_kb_and_every_kernel_is_reached(turing):
     resources, reached = kernels_for(turing.library, T4.sm), set()
     for outcome in turing.run(T4, seeded_calls()):
         call = outcome.call
-        covered = (
-            call["element"] == ELEMENTS["fp16"] and max(call["head_dim"], call["value_dim"]) <= 128
-        )
+        narrow = max(call["head_dim"], call["value_dim"]) <= 128
+        plain = not (call.masked or call.wide or call["fp8_cache"])
+        covered = call["element"] == ELEMENTS["fp16"] and narrow and plain
         assert outcome.status == (OK if covered and call["family"] == AUTO else INVALID), call.name
         if outcome.status == OK:
             assert outcome.family == "turing" and list(workspace.faults(outcome)) == []

@@ -8,8 +8,14 @@ from typing import Any
 
 import torch
 
-VERSION = 2
-ELEMENTS = {torch.float16: 0, torch.bfloat16: 1, torch.float8_e4m3fn: 2, torch.float32: 3}
+VERSION = 3
+ELEMENTS = {
+    torch.float16: 0,
+    torch.bfloat16: 1,
+    torch.float8_e4m3fn: 2,
+    torch.float32: 3,
+    torch.bool: 4,
+}
 FAMILIES = {"auto": 0, "hopper": 1, "portable": 2, "portable-99k": 3, "turing": 4}
 OK, NEEDS_WORKSPACE, INVALID, NOT_BUILT, NO_CODE, CUDA_ERROR = range(6)
 
@@ -24,6 +30,16 @@ def _each(kind: Any, names: str) -> dict[str, Any]:
 
 TENSOR = {"data": POINTER, **_each(INT, "batch_stride row_stride head_stride")}
 DESCALE = {"data": POINTER, **_each(INT, "batch_stride head_stride")}
+BIAS = {"data": POINTER, **_each(INT, "element batch_stride head_stride query_stride key_stride")}
+BLOCK_LISTS = {"data": POINTER, **_each(INT, "batch_stride head_stride block_stride")}
+BLOCK_MASK = {
+    **_each(BLOCK_LISTS, "by_query by_key"),
+    "runs": POINTER,
+    "run_count": INT,
+    "bitmaps": POINTER,
+    "bitmap_count": INT,
+}
+MASKS = {"bias": BIAS, "blocks": BLOCK_MASK}
 ATTENTION = {
     "device": INT,
     "stream": POINTER,
@@ -54,12 +70,17 @@ FORWARD_CALL = {
     **_each(INT, "page_table_stride pages_per_sequence"),
     **_each(POINTER, "append descale"),
     "sm_margin": INT,
+    "masks": MASKS,
+    "qv": TENSOR,
+    "fp8_cache": INT,
 }
 BACKWARD_CALL = {
     **ATTENTION,
     **_each(TENSOR, "dout dq dk dv"),
     **_each(POINTER, "dlse delta"),
     **_each(INT, "deterministic sm_margin"),
+    "masks": MASKS,
+    "dbias": BIAS,
 }
 
 

@@ -14,6 +14,7 @@ from flash_attn.backends.staging import Staging
 from flash_attn.core.request import (
     BACKWARD_OPERANDS,
     FORWARD_OPERANDS,
+    MASK_FIELDS,
     Backprop,
     Operands,
     Request,
@@ -33,10 +34,10 @@ class Native:
     # What the C interface can express. The library refuses what a family or a build lacks.
     FEATURES = Features(
         "native CUDA",
-        handles=(*COMMON_FIELDS, "q_descale", "k_descale", "v_descale"),
+        handles=(*COMMON_FIELDS, "q_descale", "k_descale", "v_descale", "bias", "qv", *MASK_FIELDS),
         dtypes=(torch.float16, torch.bfloat16, torch.float8_e4m3fn),
-        fp8_cache=False,
-        max_head_dim=256,
+        fp8_cache=True,
+        max_head_dim=512,
         alternative="triton",
     )
 

@@ -4,7 +4,7 @@ A model makes the same call in every layer, so the struct is built once and then
 """
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -34,6 +34,11 @@ _C_NAMES = {
     "rotary_cos": "append.rotary_cos",
     "rotary_sin": "append.rotary_sin",
     "rotary_positions": "append.rotary_positions",
+    "bias": "masks.bias",
+    "mask_by_query": "masks.blocks.by_query",
+    "mask_by_key": "masks.blocks.by_key",
+    "mask_runs": "masks.blocks.runs",
+    "mask_bitmaps": "masks.blocks.bitmaps",
 }
 
 
@@ -82,8 +87,7 @@ class Call:
                 values[f"{name}.head_stride"] = head
                 self._tensors.append((word[f"{name}.data"], index))
             elif f"{name}.data" in word:
-                batch, head = broadcast_strides(tensor, 2)
-                values[f"{name}.batch_stride"], values[f"{name}.head_stride"] = batch, head
+                values |= _broadcast_fields(name, tensor, word)
                 self._arrays.append((word[f"{name}.data"], index))
             else:
                 assert name == "sinks", name  # the LSE counts them, so the backward pass need not
@@ -115,6 +119,7 @@ def forward_call(request: Request, sizes: Sizes, family: int, operands: NamedOpe
         values |= _append(request, request.k_new)
         linked.append("append")
     if request.k.element_size() == 1:
+        values["fp8_cache"] = request.q.element_size() != 1
         linked.append("descale")
     return Call(_FORWARD, values, operands, linked)
 
@@ -129,7 +134,7 @@ def backward_call(request: Request, sizes: Sizes, family: int, operands: NamedOp
 def _attention(request: Request, sizes: Sizes, family: int) -> dict[str, float]:
     if (sizes.head_dim | sizes.value_dim) & stride_mask(request.k):
         raise LayoutError
-    slopes = request.alibi_slopes
+    slopes, runs, bitmaps = request.alibi_slopes, request.mask_runs, request.mask_bitmaps
     return {
         "device": request.q.get_device(),
         "family": family,
@@ -152,6 +157,8 @@ def _attention(request: Request, sizes: Sizes, family: int) -> dict[str, float]:
         "dropout": request.dropout,
         "alibi_batch_stride": 0 if slopes is None or slopes.dim() == 1 else slopes.stride(0),
         "sm_margin": request.sm_margin,
+        "masks.blocks.run_count": 0 if runs is None else len(runs),
+        "masks.blocks.bitmap_count": 0 if bitmaps is None else len(bitmaps),
     }
 
 
@@ -166,6 +173,16 @@ def _append(request: Request, k_new: Tensor) -> dict[str, float]:
         "append.rotary_interleaved": bool(request.rotary_interleaved),
         "append.rotary_moves_queries": request.rotary_moves_queries,
     }
+
+
+def _broadcast_fields(name: str, tensor: Tensor, fields: Collection[str]) -> dict[str, float]:
+    """Of fa_descale, fa_bias or fa_block_lists. The last has no stride for its pairs."""
+    axes = [field for field in fields if field.startswith(f"{name}.") and field.endswith("_stride")]
+    strides = broadcast_strides(tensor, max(len(axes), tensor.dim()))
+    values: dict[str, float] = dict(zip(axes, strides, strict=False))
+    if f"{name}.element" in fields:
+        values[f"{name}.element"] = abi.ELEMENTS[tensor.dtype]
+    return values
 
 
 def _check_storage(field: str, tensor: Tensor) -> None:

@@ -9,7 +9,7 @@ import torch
 import flash_attn
 from flash_attn.benchmark.command import main
 from flash_attn.benchmark.contenders import contenders, families_of, fits_sdpa, make_inputs
-from flash_attn.benchmark.results import OURS, OURS_FP8, Results, Row
+from flash_attn.benchmark.results import FP8_GROUPS, OURS, OURS_FP8, Results, Row
 from flash_attn.benchmark.workloads import Workload, usual_dtype, workloads
 from tests.attention.definition import assert_close, visible
 
@@ -26,17 +26,20 @@ def test_only_visible_pairs_count(queries, window):
 
 def test_speedups():
     figures = {OURS: 6.0, "PyTorch cuDNN": 8.0, "PyTorch flash": 3.0}
-    assert Row("forward", "", "", figures).speedup() == 0.75
-    assert Row("host", "", "", figures).speedup() == 0.5
+    assert Row("forward", "", "TFLOP/s", figures).speedup() == 0.75
+    assert Row("host", "", "µs per call", figures).speedup() == 0.5
     assert Row("vision", "", "µs", figures).speedup() == 0.5
-    assert Row("fp8", "", "", figures | {OURS_FP8: 9.0}).speedup() == 1.5
+    assert Row("fp8", "", "TFLOP/s", figures | {OURS_FP8: 9.0}).speedup() == 1.5
+    assert Row("fp8-cache", "", "µs", figures | {OURS_FP8: 3.0}).speedup() == 2
     assert Row("decode", "", "", {OURS: 1.0}).speedup() is None
-    assert Row("forward", "", "", {OURS: 3.0, "portable": 3.0, "triton": 6.0}).speedup() == 0.5
+    assert Row("decode", "", "GB/s", {OURS: 3.0, "portable": 3.0, "triton": 6.0}).speedup() == 0.5
 
 
 def test_contenders_compute_the_same_thing(on_device):
     for work in workloads():
-        if work.group not in ("forward", "backward", "fp8") and not (work.backward or work.dropout):
+        if work.group not in ("forward", "backward", *FP8_GROUPS) and not (
+            work.backward or work.dropout
+        ):
             work = work.shrunk(128)
             ours, *others = contenders(work, make_inputs(work, on_device.device))
             for other in others:

@@ -23,6 +23,9 @@
 struct Index {
   unsigned x;
 };
+struct float2 {
+  float x, y;
+};
 struct uint4 {
   unsigned x, y, z, w;
 };
@@ -108,6 +111,9 @@ inline bool __all_sync(unsigned mask, bool x) { return __ballot_sync(mask, x) ==
 inline int __clz(unsigned x) { return std::countl_zero(x); }
 inline int __ffs(unsigned x) { return x ? std::countr_zero(x) + 1 : 0; }
 inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
+// Only templates that no property instantiates name these.
+float __uint_as_float(unsigned), __ushort_as_half(unsigned short);
+unsigned __ldg(const unsigned*);
 inline unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
   return (uint64_t{high} << 32 | low) << std::min(shift, 32u) >> 32;
 }
