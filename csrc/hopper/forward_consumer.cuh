@@ -3,7 +3,7 @@
 //   2. waits for S, releases K, and computes the weights P with an online softmax;
 //   3. waits for V, and issues O += P V;
 //   4. waits for O, and releases V.
-// In the paired orders of tiles.h, step 3 of one tile is issued with step 1 of the next.
+// In the paired order of tiles.h, step 3 of one tile is issued with step 1 of the next.
 //
 // Consumers play ping-pong: each syncs on its own named barrier before step 1, and arrives at the
 // next one's after it. So one's softmax runs while the tensor cores work for another:
@@ -47,13 +47,11 @@ class ForwardConsumer {
   }
 
  private:
-  static constexpr bool kOverlapped = C::kOrder == Order::kOverlapped;
   static constexpr bool kSequential = C::kOrder == Order::kSequential;
-  static constexpr bool kKeysEarly = C::kOrder != Order::kPaired;
 
   FA_DEVICE void run_in_sequence() {
     for (bool more = true; more;) {
-      out_.fill(0);
+      if (C::kFp8) out_.fill(0);
       if (uniform(tile_of(current_job()).first_of(index_) < current_job().sequence.q.length)) {
         whole_tile<true>();
         while (tiles_left_ > 0) whole_tile<false>();
@@ -79,7 +77,7 @@ class ForwardConsumer {
     if constexpr (C::kFp8) {
       add_fp8_values();
     } else {
-      start_values();
+      start_values<NewJob>();
       finish_values();
     }
   }
@@ -91,6 +89,7 @@ class ForwardConsumer {
       __syncwarp();
       pipeline.release();
     };
+    out_.fill(0);
     pass(q_);
     FA_ROLLED for (; tiles_left_ > 0; --tiles_left_) {
       pass(k_);
@@ -137,7 +136,6 @@ class ForwardConsumer {
     finish<0>(scores);
     take_softmax<true>(scores);
     weights_ = to_operand<T>(scores);
-    wait_for_next_keys();
     while (true) {
       while (tiles_left_ > 0) step();
       if (!take_job()) break;
@@ -172,14 +170,12 @@ class ForwardConsumer {
 
   FA_DEVICE void step_into_job() {
     Scores scores;
-    // Where the registers allow, the epilogue starts beside both products.
-    constexpr bool kBeside = kOverlapped && !C::kBiased;
-    // So does the next job's mask, except in the one tile where nvcc 12 would spill for it.
+    // The next job's mask is made beside both products, except in the one tile where nvcc 12 would
+    // spill for it.
     constexpr bool kRowsFirst = __CUDACC_VER_MAJOR__ < 13 && C::kTall && C::kHeadDim <= 64;
-    if constexpr (kBeside) start_pair<true>(scores);
     const Epilogue epilogue = start_epilogue();
     if constexpr (kRowsFirst) set_up_rows();
-    if constexpr (!kBeside) start_pair<true>(scores);
+    start_pair<true>(scores);
     if constexpr (!kRowsFirst) set_up_rows();
     finish_pair<true>(scores);
     write(epilogue);
@@ -236,24 +232,25 @@ class ForwardConsumer {
   FA_DEVICE void start_scores(Scores& scores) {
     auto& q = shared_.q[index_][NewJob ? q_.wait() : q_.stage()];
     if constexpr (NewJob && C::kFp8) take_scale(q);
-    const auto keys = rows(shared_.k[NewJob || !kKeysEarly ? k_.wait() : k_.stage()]);
+    const auto keys = rows(shared_.k[NewJob || !kSequential ? k_.wait() : k_.stage()]);
     if (C::kPingPong) PingPongBarriers::sync(index_);
     start_product<T, C::kHeadDim>(scores, rows(q), keys);
   }
 
+  template <bool Overwrites = false>
   FA_DEVICE void start_values() {
     if (!kSequential && correction_due_) correction_.apply(out_);
     const int stage = kSequential ? v_.stage() : v_.wait();
-    start_adding<T, C::kKeys>(out_, weights_, columns(shared_.v[stage]));
+    start_group<T, C::kKeys, !Overwrites>(out_, weights_, columns(shared_.v[stage]));
   }
 
   FA_DEVICE void wait_for_next_keys() const {
-    if (kKeysEarly && tiles_left_ > 0) k_.wait();
+    if (kSequential && tiles_left_ > 0) k_.wait();
   }
 
   FA_DEVICE void finish_values() {
-    // This wait also ends the basic block. Without it ptxas moves the wait for P V above the
-    // softmax, which is all that sets the paired order apart from the overlapped one.
+    // In the paired order, ptxas is free to move the wait for P V above the softmax. That is faster
+    // than overlapping the two, since the other consumers keep the tensor cores busy.
     wait_for_next_keys();
     finish<0>(out_);
     v_.release();

@@ -14,6 +14,10 @@
 namespace fa::hopper {
 namespace {
 
+// The typical lengths up to which the portable short kernels are faster on a ragged batch.
+constexpr int short_forward_keys(int dim) { return dim <= 64 ? 224 : 96; }
+constexpr int kShortBackwardKeys = 160;
+
 // This family's modified kernels apply only a softcap.
 Needs needs_of(const Call& call) {
   Needs needs = call.needs;
@@ -155,7 +159,8 @@ Refusal plan_forward(const ForwardCall& call, Plan& plan) {
   const Problem& p = call.problem;
   if (const Refusal refusal = check_forward(call)) return refusal;
   if (decodes(call, 16)) return "leave a few queries to the decode kernel";
-  if (call.attention.family == FA_AUTO && portable::short_forward_pays(call)) {
+  if (call.attention.family == FA_AUTO &&
+      portable::short_forward_pays(call, short_forward_keys(call.needs.dim_class))) {
     return "leave short sequences to smaller tiles";
   }
 
@@ -209,7 +214,7 @@ Refusal plan_backward(const BackwardCall& call, Plan& plan) {
     return refusal;
   }
   if (const Refusal refusal = check_scores(call, Role::kHopperBackwardKeys)) return refusal;
-  if (call.attention.family == FA_AUTO && portable::short_backward_pays(call)) {
+  if (call.attention.family == FA_AUTO && portable::short_backward_pays(call, kShortBackwardKeys)) {
     return "leave short sequences to smaller tiles";
   }
 

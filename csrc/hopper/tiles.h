@@ -6,7 +6,6 @@ namespace fa::hopper {
 
 // How the forward orders its two products and the softmax.
 enum class Order {
-  kOverlapped,  // the softmax runs during P V of the tile before
   kPaired,      // both products start together, and the other warpgroups cover the softmax
   kSequential,  // one after another, so P and the scores can share registers
 };
@@ -44,7 +43,7 @@ constexpr ForwardTile forward_tile(int dim, int value_dim) {
             .keys = 128,
             .stages = dim <= 64 ? 4 : 2,
             .q_stages = 2,
-            .order = Order::kOverlapped,
+            .order = Order::kPaired,
             .stages_output = true};
   }
   // From here on, as many keys as fit twice beside Q.
@@ -58,7 +57,7 @@ constexpr ForwardTile masked_forward_tile(int dim) {
           .keys = 128,
           .stages = dim <= 64 ? 3 : 2,
           .q_stages = dim <= 64 ? 2 : 1,
-          .order = Order::kOverlapped};
+          .order = Order::kPaired};
 }
 
 // The products take half as long, so the softmax is the limit up to size 128. The order is
@@ -79,9 +78,10 @@ struct KeysTile {
   bool early_dv;         // start dV before computing dS, which takes more registers
 };
 
+// Fused above size 64, loading the next K ahead is slower than waiting for it.
 constexpr KeysTile keys_tile(int dim, bool modified, bool fused) {
   if (dim <= 64 && !modified) return {.queries = 128, .stages = fused ? 2 : 3, .k_stages = 2};
-  return {.queries = 64, .stages = fused ? 2 : 3, .k_stages = 2, .early_dv = !modified};
+  return {.queries = 64, .stages = fused ? 2 : 3, .k_stages = fused ? 1 : 2, .early_dv = !modified};
 }
 
 struct QueriesTile {

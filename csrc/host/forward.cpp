@@ -145,15 +145,32 @@ void plan_splits(const ForwardCall& call, const Entry& kernel, int blocks, Forwa
       queries.offsets && queries.rows / call.problem.batch < call.longest_q / 4;
   params.schedule.count =
       checked_count(forced ? whole * parts : std::min(whole * parts, whole + 8 * blocks));
-  // One more block on each SM prefetches, if the GPU has the instruction.
+  // One more block on each SM prefetches what L2 will keep, if the GPU has the instruction.
   const Problem& p = call.problem;
   const Entry& split = support_kernel(Role::kSplit);
   const int64_t heads = int64_t{p.batch} * p.kv_heads;
-  const int threads = call.device.sm < 90 ? 0 : (call.multiprocessors - 1) * split.threads;
+  const int most = call.device.l2_bytes / 5 / (call.key_bytes() * (p.head_dim + p.value_dim));
+  const int threads =
+      call.device.sm < 90 ? 0 : std::min((call.multiprocessors - 1) * split.threads, most);
   const int keys = int(std::min<int64_t>(threads / heads, visible_keys(call)));
   plan.launches.push_back({&split, 1 + int(ceil_div(keys * heads, split.threads)),
                            SplitParams{p, params.schedule, params.partials, kernel.keys, blocks,
                                        keys, call.key_bytes(), forced}});
+}
+
+void plan_block_splits(const ForwardCall& call, const Entry& kernel, int blocks,
+                       ForwardParams& params, Plan& plan) {
+  // Planning takes as long as a few tiles, which is all that balance could gain on short parts.
+  constexpr int kMostFixedTiles = 12;
+  const int tiles = ceil_div(visible_keys(call), kernel.keys);
+  const int parts = std::min({blocks / params.schedule.count, tiles / kFewestTiles, kMostParts});
+  if (call.given.splits || call.problem.queries.offsets || parts < 2 ||
+      tiles > parts * kMostFixedTiles) {
+    return plan_splits(call, kernel, blocks, params, plan);
+  }
+  params.shares = {.count = 0, .parts = Divisor(parts)};
+  params.shares.longest_q = call.longest_q;
+  reserve_partials(call, 0, parts * output_rows(call), params, plan);
 }
 
 void plan_merge(const ForwardCall& call, ForwardParams params, Plan& plan) {

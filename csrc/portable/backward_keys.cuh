@@ -1,11 +1,20 @@
 // The main portable backward. A block keeps a tile of K and V and their gradients, and streams Q
 // and dO of every head in its group. P and dS pass through shared memory, so that each product can
 // spread the warps as suits its shape. dQ is added to an fp32 buffer.
+//
+// For each tile of queries:
+//   1. S = Q K^T;
+//   2. dP = dO V^T, and P and dS go to shared memory (score_tile.cuh);
+//   3. dV += P^T dO, dK += dS^T Q, and dQ = dS K.
+//
+// An SM holds one block, so its tensor cores would idle while all warps add dQ. With two stages of
+// Q, half of the warps therefore take dQ before dK. With one stage, dQ comes last to cover the next
+// load, and is added during the next step 1.
 #pragma once
 
 #include "portable/load.cuh"
 #include "portable/mma.cuh"
-#include "portable/score_gradient.cuh"
+#include "portable/score_tile.cuh"
 #include "portable/tiles.h"
 #include "shared/instances.cuh"
 #include "shared/schedule.cuh"
@@ -19,8 +28,10 @@ struct WarpShare {
   static_assert(kFragments > 0 && kColumns % 16 == 0, "A warp's share is made of 16 x 16 pieces.");
   using Sum = Accumulator<kColumns>[kFragments];
 
-  static FA_DEVICE int row() { return warp() % Down * kFragments * 16; }
-  static FA_DEVICE int column() { return warp() / Down * kColumns; }
+  int row, column;
+
+  FA_DEVICE explicit WarpShare(unsigned warp)
+      : row(warp % Down * kFragments * 16), column(warp / Down * kColumns) {}
 };
 
 template <class V, bool Small>
@@ -36,51 +47,80 @@ struct BackwardKeys : V {
     Tile<kKeys, 2 * V::kHeadDim> k, v;
     Tile<kQueries, 2 * V::kHeadDim> q[kStages], dout[kStages];
     Tile<kQueries, 2 * kKeys> p, ds;
+    float stats[kStages][2][kQueries];  // the LSE, and minus delta
   };
 };
 
-// Fills the tiles of P and dS for one head's queries from `first_query`.
+// A warp's share of one tile's dQ, from its product until it has been added to the sum.
 template <class C>
-FA_DEVICE void compute_scores(const BackwardParams& params, typename C::Storage& shared, int stage,
-                              const Sequence& s, int head, int first_query, int first_key,
-                              bool at_edge) {
-  using T = typename C::Element;
-  using Share = typename C::ScoreShare;
-  const Problem& p = params.problem;
-  const int row = Share::row(), column = Share::column(), key = first_key + column;
-  QueryRow own[Share::kFragments][2];
-  RowStats stats[Share::kFragments];
-  FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
-    FA_UNROLL for (int r = 0; r < 2; ++r) {
-      own[m][r] = {first_query + row + 16 * m + fragment_row(r), head};
-    }
-    stats[m] = RowStats(params, s, own[m]);
-  }
-  typename Share::Sum scores = {}, grads = {};
-  multiply_add<T, C::kHeadDim>(scores, rows(shared.q[stage], row), rows(shared.k, column));
-  multiply_add<T, C::kHeadDim>(grads, rows(shared.dout[stage], row), rows(shared.v, column));
-  FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
-    ScoreModifier modifier;
-    if constexpr (C::kModified) modifier = ScoreModifier(p, s, own[m]);
-    score_gradient<C::kModified>(p, scores[m], grads[m], stats[m], modifier, key, at_edge,
-                                 [&] { query_mask(Band(p, s), own[m]).hide(scores[m], key); });
-    store_fragment<T>(shared.p, row + 16 * m, column, scores[m]);
-    store_fragment<T>(shared.ds, row + 16 * m, column, grads[m]);
-  }
-}
-
-template <class C>
-FA_DEVICE void add_dq(const BackwardParams& params, typename C::Storage& shared, const Sequence& s,
-                      int head, int first_query) {
+class PendingDq {
   using Share = typename C::DqShare;
-  typename Share::Sum dq = {};
-  multiply_add<typename C::Element, C::kKeys>(dq, rows(shared.ds, Share::row()),
-                                              columns(shared.k, Share::column()));
-  FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
-    const int position = first_query + Share::row() + 16 * m;
-    if (position >= s.q.length) break;
-    add_pieces(dq_pieces(params, s, head, position), Share::column(), dq[m]);
+
+ public:
+  FA_DEVICE void compute(const BackwardParams& params, typename C::Storage& shared,
+                         const Sequence& s, QueryRow first, Share share) {
+    const int position = first.position + share.row;
+    to_ = dq_pieces(params, s, first.head, position) + 16 * share.column;
+    rows_ = s.q.length - position;
+    for (auto& fragment : dq_) fragment.fill(0);
+    multiply_add<typename C::Element, C::kKeys>(dq_, rows(shared.ds, share.row),
+                                                columns(shared.k, share.column));
   }
+
+  // Calls product(meanwhile), which has so many steps and changes `progress` in each, and adds dQ
+  // during them. Additions under a condition would cut the product into pieces, so a share that
+  // lacks rows is added before it.
+  template <int Steps, class Product>
+  FA_DEVICE void add_during(const float& progress, Product product) const {
+    constexpr int kEach = Share::kColumns / 2, kAll = Share::kFragments * kEach;
+    if (rows_ <= 16 * (Share::kFragments - 1)) {
+      add();
+      return product(Nothing{});
+    }
+    const unsigned unforeseen_zero = opaque(rows_) >> 31;
+    product([&](int k) {
+      // ptxas would move all additions to the front, so their address seems to need the product.
+      const unsigned zero = k > 0 ? __float_as_uint(progress) & unforeseen_zero : 0;
+      FA_UNROLL for (int i = 0; i < kAll; ++i) {
+        if (i * Steps / kAll != k) continue;
+        atomicAdd(pieces(i / kEach) + (lane() | zero) + i % kEach * 32,
+                  dq_[i / kEach].x[i % kEach]);
+      }
+    });
+  }
+
+  FA_DEVICE void add() const {
+    FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
+      if (16 * m < rows_) add_pieces(pieces(m), 0, dq_[m]);
+    }
+  }
+
+ private:
+  FA_DEVICE float* pieces(int m) const { return to_ + 16 * m * C::kHeadDim; }
+
+  typename Share::Sum dq_ = {};
+  float* to_ = nullptr;
+  int rows_ = 0;  // that exist, from the share's first
+};
+
+// Starts to load one head's queries into a stage. Past the end, they are zeros.
+template <class C>
+FA_DEVICE void fetch_queries(const BackwardParams& params, typename C::Storage& shared, int stage,
+                             const Sequence& s, QueryRow first) {
+  const Problem& p = params.problem;
+  load_rows<C::kThreads>(shared.q[stage], p.q, s.q, first.head, first.position, p.head_dim);
+  load_rows<C::kThreads>(shared.dout[stage], params.dout, s.q, first.head, first.position,
+                         p.value_dim);
+  const unsigned own = 4 * opaque(threadIdx.x) % (2 * C::kQueries);
+  const float* from = (own < C::kQueries ? params.scratch.lse : params.scratch.minus_delta) +
+                      stats_start(params, s, first.head) + first.position + own % C::kQueries;
+  // A predicate, since a branch would cut the product around this in two.
+  asm volatile(
+      "{ .reg .pred p; setp.ne.s32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }"
+      :
+      : "r"(cute::cast_smem_ptr_to_uint(&shared.stats[stage][0][0] + own)), "l"(from),
+        "r"(int(threadIdx.x < C::kQueries / 2 && first.position < s.q.length)));
+  cp_async_fence();
 }
 
 template <class C>
@@ -88,7 +128,6 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
     const __grid_constant__ BackwardParams params) {
   describe_kernel<C, Role::kPortableBackwardKeys>();
   using T = typename C::Element;
-  using Share = typename C::KeyShare;
   constexpr int kQueries = C::kQueries, kThreads = C::kThreads;
   auto& shared = shared_storage<typename C::Storage>();
   const Problem& p = params.problem;
@@ -104,42 +143,72 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
   const int first_head = work.head * params.members, kv_head = p.group.divide(first_head);
   QueryRow next{tiles.begin + (tiles.count - 1) * kQueries, first_head};
   const auto fetch_next = [&](int stage) {
-    if (next.position < tiles.begin) return;
-    load_rows<kThreads>(shared.q[stage], p.q, s.q, next.head, next.position, p.head_dim);
-    load_rows<kThreads>(shared.dout[stage], params.dout, s.q, next.head, next.position,
-                        p.value_dim);
-    cp_async_fence();
+    const int position = next.position < tiles.begin ? s.q.length : next.position;
+    fetch_queries<C>(params, shared, stage, s, {position, next.head});
   };
   if (tiles.count > 0) {
     load_rows<kThreads>(shared.k, p.k, s.k, kv_head, work.first, p.head_dim);
     load_rows<kThreads>(shared.v, p.v, s.k, kv_head, work.first, p.value_dim);
+    fetch_next(0);
   }
-  fetch_next(0);
 
-  typename Share::Sum dk = {}, dv = {};
-  const int row = Share::row(), column = Share::column();
+  const int own_warp = warp();
+  const typename C::ScoreShare of_scores(own_warp);
+  const typename C::KeyShare of_keys(own_warp);
+  typename C::KeyShare::Sum dk = {}, dv = {};
+  PendingDq<C> dq;
   for (int stage = 0; next.position >= tiles.begin; stage ^= C::kStages - 1) {
     const QueryRow now = next;
     if (++next.head == first_head + params.members) next = {now.position - kQueries, first_head};
     cp_async_wait<0>();
     __syncthreads();
-    if (C::kStages == 2) fetch_next(stage ^ 1);
-    compute_scores<C>(params, shared, stage, s, now.head, now.position, work.first,
-                      !inside.holds(now.position, kQueries));
+    const auto stats_of = [&](int row, const QueryRow(&)[2]) {
+      RowStats stats;
+      FA_UNROLL for (int r = 0; r < 2; ++r) {
+        stats.lse[r] = shared.stats[stage][0][row + fragment_row(r)];
+        stats.delta[r] = -shared.stats[stage][1][row + fragment_row(r)];
+      }
+      return stats;
+    };
+    ScoreTile<C, decltype(stats_of)> tile(p, shared, stage, s, now, work.first, of_scores,
+                                          stats_of);
+    const bool at_edge = !inside.holds(now.position, kQueries);
+    if constexpr (C::kStages == 1) {
+      tile.compute(at_edge, [&](auto& scores, auto product) {
+        dq.template add_during<C::kHeadDim / 16>(scores[0].x[0], product);
+      });
+    } else {
+      tile.compute(at_edge);
+    }
     __syncthreads();
-    multiply_add<T, kQueries>(dv, columns(shared.p, row), columns(shared.dout[stage], column));
-    multiply_add<T, kQueries>(dk, columns(shared.ds, row), columns(shared.q[stage], column));
-    if (C::kStages == 1) {
+    const auto compute_dq = [&] {
+      dq = {};
+      if (params.scratch.dq.data) dq.compute(params, shared, s, now, typename C::DqShare(own_warp));
+    };
+    multiply_add<T, kQueries>(dv, columns(shared.p, of_keys.row),
+                              columns(shared.dout[stage], of_keys.column), [&](int k) {
+                                if (C::kStages == 2 && k == 1) fetch_next(stage ^ 1);
+                              });
+    // Warps four apart share a tensor core.
+    const bool dq_first = C::kStages == 2 && own_warp & 4;
+    if (dq_first) compute_dq(), dq.add();
+    multiply_add<T, kQueries>(dk, columns(shared.ds, of_keys.row),
+                              columns(shared.q[stage], of_keys.column));
+    if constexpr (C::kStages == 1) {
       __syncthreads();
       fetch_next(0);
+      compute_dq();
+    } else if (!dq_first) {
+      compute_dq(), dq.add();
     }
-    if (params.scratch.dq.data) add_dq<C>(params, shared, s, now.head, now.position);
   }
+  if (C::kStages == 1) dq.add();
+  cp_async_wait<0>();
 
-  FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
-    const int first = work.first + row + 16 * m;
-    write_key_rows<T, KeyGradient::kDk>(params, s, first_head, first, column, dk[m]);
-    write_key_rows<T, KeyGradient::kDv>(params, s, first_head, first, column, dv[m]);
+  FA_UNROLL for (int m = 0; m < C::KeyShare::kFragments; ++m) {
+    const int first = work.first + of_keys.row + 16 * m;
+    write_key_rows<T, KeyGradient::kDk>(params, s, first_head, first, of_keys.column, dk[m]);
+    write_key_rows<T, KeyGradient::kDv>(params, s, first_head, first, of_keys.column, dv[m]);
   }
 }
 

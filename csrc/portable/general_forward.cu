@@ -79,7 +79,7 @@ __global__ __launch_bounds__(C::kThreads) void general_forward(
   const Problem& p = params.problem;
   const BlockMask& blocks = params.masks.blocks;
 
-  const Work work = find_query_work(p, p.queries, params.schedule, params.partials, blockIdx.x);
+  const Work work = find_block_work(params, blockIdx.x);
   if (!work.exists) return;
   const Sequence s = find_sequence(p, work.sequence);
   const Divisor& folded = params.masks.folded_heads;

@@ -46,17 +46,57 @@ FA_DEVICE void load_rows(AnyTile& tile, const Tensor& from, const Span& span, in
   });
 }
 
-// Rows of K or V, which may be paged. No page before the key `lowest` is read: it may be freed.
-template <int Threads, class AnyTile>
-FA_DEVICE void load_keys(AnyTile& tile, const Cache& cache, const Tensor& from, const Span& keys,
-                         int head, int first, int lowest, int width) {
-  if (!cache.page_table) return load_rows<Threads>(tile, from, keys, head, first, width);
-  load_tile<Threads>(tile, width, [&](int own, int further) {
-    const int key = first + own + further;
-    const PagedRow place = readable_page(cache, keys, clamp(key, lowest, keys.length - 1));
-    return SourceRow{from.at(place.page, place.row, head), key < keys.length};
-  });
-}
+// Tiles of K and V, which may be paged. Each lane looks up the page of one of its warp's rows, for
+// both tensors. No page before the key `lowest` is read: it may be freed.
+template <int Threads, class KeyTile>
+class KeyLoader {
+  static constexpr int kWarpRows = 32 / (KeyTile::kPanelBytes / 16);  // that one copy covers
+  static constexpr int kDown = Threads / 32 * kWarpRows;
+  static_assert(KeyTile::kRows <= Threads, "Each row has a lane.");
+
+ public:
+  FA_DEVICE KeyLoader(const Cache& cache, const Span& keys, int head, int lowest)
+      : cache_(cache), keys_(keys), head_(head), lowest_(lowest) {}
+
+  // Precedes the loads of the tile at `first`; by a product, if it can.
+  FA_DEVICE void look_up(int first) {
+    if (cache_.page_table) page_ = look_up_page(cache_, keys_.batch, own_position(first)).page;
+  }
+
+  template <class Destination>
+  FA_DEVICE void load(Destination& tile, const Tensor& from, int first, int width) const {
+    if (!cache_.page_table) return load_rows<Threads>(tile, from, keys_, head_, first, width);
+    const uint64_t found = own_row(from, first);
+    load_tile<Threads>(tile, width, [&](int own, int further) {
+      const int holder = further / kDown * kWarpRows + own % unsigned(kWarpRows);
+      return SourceRow{reinterpret_cast<const char*>(__shfl_sync(kAllLanes, found, holder)),
+                       further < keys_.length - first - own};
+    });
+  }
+
+  // Brings the first 128 bytes of each row of a paged tile into L2.
+  FA_DEVICE void prefetch(const Tensor& from, int first) const {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(own_row(from, first)));
+  }
+
+ private:
+  FA_DEVICE uint64_t own_row(const Tensor& from, int first) const {
+    const int position = own_position(first);
+    const int row = position - cache_.page_size.divide(position) * cache_.page_size.value;
+    return uint64_t(from.at(clamp(page_, 0, cache_.batches - 1), row, head_));
+  }
+
+  FA_DEVICE int own_position(int first) const {
+    const unsigned thread = opaque(threadIdx.x), own = thread % 32;
+    const int row = own / kWarpRows * kDown + thread / 32 * kWarpRows + own % kWarpRows;
+    return keys_.start + clamp(first + row, lowest_, keys_.length - 1);
+  }
+
+  const Cache& cache_;
+  const Span& keys_;
+  const int head_, lowest_;
+  int page_;
+};
 
 // Query rows in which the heads of a GQA group alternate, so that they share each load of K and V.
 struct FoldedQueries {

@@ -67,9 +67,16 @@ FA_DEVICE InRegisters<Steps> registers(const Operand<Steps>* fragments) {
   return {fragments};
 }
 
+struct Nothing {
+  FA_DEVICE void operator()(int) const {}
+};
+
 // sum += a * b over Depth, for several fragments of 16 rows that share each load of b.
-template <class T, int Depth, int Fragments, int Columns, class Left, class Right>
-FA_DEVICE void multiply_add(Accumulator<Columns> (&sum)[Fragments], Left a, Right b) {
+// meanwhile(k) follows the kth step of 16, and so runs while the tensor cores are busy.
+template <class T, int Depth, int Fragments, int Columns, class Left, class Right,
+          class Meanwhile = Nothing>
+FA_DEVICE void multiply_add(Accumulator<Columns> (&sum)[Fragments], Left a, Right b,
+                            Meanwhile meanwhile = {}) {
   FA_UNROLL for (int k = 0; k < Depth / 16; ++k) {
     uint32_t left[Fragments][4];
     FA_UNROLL for (int m = 0; m < Fragments; ++m) a.left(left[m], m, k);
@@ -89,6 +96,24 @@ FA_DEVICE void multiply_add(Accumulator<Columns> (&sum)[Fragments], Left a, Righ
         MmaAtom<T>::fma(d[0], d[1], d[2], d[3], left[m][0], left[m][1], left[m][2], left[m][3],
                         right[2 * half], right[2 * half + 1], d[0], d[1], d[2], d[3]);
 #endif
+      }
+    }
+    meanwhile(k);
+  }
+}
+
+// product = change(a * b) for each value, with b the rows of a tile. It goes in pieces of 32
+// columns, so that each one is changed during the next one's product.
+template <class T, int Depth, int Fragments, int Columns, class Left, class AnyTile, class Change>
+FA_DEVICE void multiply_and_change(Accumulator<Columns> (&product)[Fragments], Left a,
+                                   RowsOf<AnyTile> b, Change change) {
+  constexpr int kPiece = Columns % 32 ? 16 : 32;
+  FA_UNROLL for (int column = 0; column < Columns; column += kPiece) {
+    Accumulator<kPiece> piece[Fragments] = {};
+    multiply_add<T, Depth>(piece, a, rows(b.tile, b.first + column));
+    FA_UNROLL for (int m = 0; m < Fragments; ++m) {
+      FA_UNROLL for (int i = 0; i < kPiece / 2; ++i) {
+        product[m].x[column / 2 + i] = change(piece[m].x[i]);
       }
     }
   }

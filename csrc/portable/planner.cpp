@@ -8,6 +8,13 @@
 namespace fa::portable {
 namespace {
 
+constexpr int kShortRaggedKeys = 300;
+
+bool is_short(const Call& call, int even_keys, int ragged_keys) {
+  const double keys = call.typical_k();
+  return keys <= (keys < 0.75 * call.longest_k ? ragged_keys : even_keys);
+}
+
 // The smallest short tile that holds a typical sequence's keys; null if the build has none.
 const Entry* short_kernel(const Call& call, Role role) {
   const double keys = call.typical_k();
@@ -100,8 +107,9 @@ bool needs_general(const ForwardCall& call) {
 
 const Entry& tile_kernel(const ForwardCall& call) {
   if (needs_general(call)) return find_kernel(Role::kPortableGeneralForward, coarse(call.needs));
-  return short_forward_pays(call) ? *short_kernel(call, Role::kPortableShort)
-                                  : find_kernel(Role::kPortableForward, call.needs);
+  return short_forward_pays(call, kShortRaggedKeys)
+             ? *short_kernel(call, Role::kPortableShort)
+             : find_kernel(Role::kPortableForward, call.needs);
 }
 
 void plan_tiles(const ForwardCall& call, ForwardParams& params, Plan& plan) {
@@ -114,9 +122,9 @@ void plan_tiles(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   if (may_split(call)) {
     // The registers of an SM hold 256 of its threads.
     const int resident = std::clamp(256 / kernel.threads, 1, resident_blocks(call, kernel));
-    plan_splits(call, kernel, resident * call.multiprocessors, params, plan);
+    plan_block_splits(call, kernel, resident * call.multiprocessors, params, plan);
   }
-  plan.add_main({&kernel, params.schedule.count, params});
+  plan.add_main({&kernel, params.schedule.count * params.shares.parts.value, params});
 }
 
 // The kernel for dQ goes first, since it finds the norms.
@@ -162,17 +170,17 @@ Refusal check_device(const Device& device) {
   return device.sm == 75 ? "need a GPU from sm_80 on" : nullptr;
 }
 
-bool short_forward_pays(const ForwardCall& call) {
-  return call.typical_k() <= 64 && !needs_general(call) && !call.invariant() &&
+bool short_forward_pays(const ForwardCall& call, int ragged_keys) {
+  return is_short(call, 64, ragged_keys) && !needs_general(call) && !call.invariant() &&
          short_kernel(call, Role::kPortableShort);
 }
 
 // A block takes all queries of its keys, so those must be few, or the blocks many.
-bool short_backward_pays(const BackwardCall& call) {
+bool short_backward_pays(const BackwardCall& call, int ragged_keys) {
   const Problem& p = call.problem;
   const bool parallel = call.typical_q() * p.group.value <= 256 ||
                         int64_t{p.batch} * p.kv_heads >= 4 * call.multiprocessors;
-  return call.typical_k() <= 128 && parallel && !needs_general(call) &&
+  return is_short(call, 128, ragged_keys) && parallel && !needs_general(call) &&
          short_kernel(call, Role::kPortableBackwardShort);
 }
 
@@ -193,7 +201,7 @@ Refusal plan_backward(const BackwardCall& call, Plan& plan) {
     plan_general_backward(call, params, plan);
     return nullptr;
   }
-  if (short_backward_pays(call)) {
+  if (short_backward_pays(call, kShortRaggedKeys)) {
     const Entry& kernel = *short_kernel(call, Role::kPortableBackwardShort);
     params.schedule = call.schedule(p.keys, {kernel.keys, p.kv_heads});
     plan.add_main({&kernel, params.schedule.count, params});

@@ -6,9 +6,10 @@
 namespace fa::portable {
 
 Refusal check_device(const Device& device);
-// Whether the kernels for short sequences are the fastest, on any GPU.
-bool short_forward_pays(const ForwardCall& call);
-bool short_backward_pays(const BackwardCall& call);
+// Whether the kernels for short sequences are the fastest. Large tiles waste more on ragged
+// sequences, so those count as short up to a typical length of `ragged_keys`.
+bool short_forward_pays(const ForwardCall& call, int ragged_keys);
+bool short_backward_pays(const BackwardCall& call, int ragged_keys);
 // If the call asks for it. It must follow a kernel for dQ that publishes its norms.
 void plan_bias_gradient(const BackwardCall& call, const BackwardParams& params, Plan& plan);
 

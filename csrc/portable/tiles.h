@@ -5,16 +5,16 @@ namespace fa::portable {
 
 struct ForwardTile {
   int queries, keys, warps;
+  int tail = 0;  // a last tile of so few keys has code of its own
 };
 
-constexpr ForwardTile forward_tile(int dim, bool modified, bool small) {
-  // With 32 rows a warp, each load of K and V feeds two products. Modified scores need registers of
-  // their own, so they get fewer keys where there are none to spare.
-  if (dim <= 64) return {.queries = 128, .keys = modified ? 64 : 96, .warps = 4};
-  if (dim <= 128) return {.queries = 128, .keys = modified && dim > 96 ? 48 : 64, .warps = 4};
+constexpr ForwardTile forward_tile(int dim, bool small) {
+  // With 32 rows a warp, each load of K and V feeds two products.
+  if (dim <= 64) return {.queries = 128, .keys = 96, .warps = 4, .tail = 32};
+  if (dim <= 128) return {.queries = 128, .keys = 64, .warps = 4};
   // From here on, the output of 16 rows fills half of the registers.
   if (dim <= 192) return {.queries = 128, .keys = 64, .warps = 8};
-  return {.queries = 128, .keys = small ? 32 : modified ? 64 : 96, .warps = 8};
+  return {.queries = 128, .keys = small ? 32 : 96, .warps = 8};
 }
 
 // A short sequence fills one small tile, and many such blocks share an SM to hide their latency.
@@ -69,7 +69,8 @@ constexpr BackwardTile backward_tile(int dim, bool small) {
 // Q and dO get a second buffer where it fits; a large tile must fit an A100's 163 KB.
 constexpr int backward_stages(int dim, bool small) {
   const BackwardTile tile = backward_tile(dim, small);
-  const int bytes = 4 * (tile.keys * dim + 2 * tile.queries * dim + tile.queries * tile.keys);
+  const int bytes =
+      4 * (tile.keys * dim + 2 * tile.queries * dim + tile.queries * tile.keys + 4 * tile.queries);
   return bytes <= (small ? 99 : 163) * 1024 ? 2 : 1;
 }
 

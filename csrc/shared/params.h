@@ -173,7 +173,8 @@ struct Partials {
   float* lse;  // (rows), in base 2
 };
 
-// How the decode kernel divides the keys of a batch: see portable/decode_shares.cuh.
+// How the decode kernel divides the keys of a batch: see portable/decode_shares.cuh. Other kernels
+// use only `parts` and `longest_q`.
 struct Shares {
   int count;  // in the grid; 0 gives every sequence `parts` shares, whatever its length
   Divisor parts;
@@ -182,6 +183,8 @@ struct Shares {
   int most_evicted;  // up to so many tiles in all, K and V are evicted first from L2
   int longest_q;     // the partial results have room for so many positions
 };
+
+inline constexpr int kFewestTiles = 4;  // of one part of split keys
 
 // The kernels that split keys hold the lengths in shared memory, so larger batches stay whole.
 inline constexpr int kMaxSharedBatch = 4096, kMaxSplitBatch = 2560;

@@ -75,8 +75,8 @@ FA_DEVICE Split& split_of(const Partials& partials, int sequence) {
   return partials.splits[sequence + 1];
 }
 
-// A sequence's Split where the decode kernel gives each the same number of parts. One with more
-// queries than the caller's hint has no room for partial results.
+// A sequence's Split where each has the same number of parts. One with more queries than the
+// caller's hint has no room for partial results.
 FA_DEVICE Split fixed_split(const ForwardParams& params, int sequence, int queries) {
   const Shares& shares = params.shares;
   const int parts = shares.parts.value, rows = shares.longest_q * params.problem.heads;
@@ -102,6 +102,20 @@ FA_DEVICE Work find_query_work(const Problem& p, const Axis& axis, const Schedul
   work.sequence = sequence;
   work.part = {schedule.heads.divide(work.head), parts, split.first_row};
   work.head -= work.part.index * schedule.heads.value;
+  return work;
+}
+
+// The same for a kernel that has a block for each job. Its parts may be fixed instead.
+FA_DEVICE Work find_block_work(const ForwardParams& params, int block) {
+  const Problem& p = params.problem;
+  const Divisor& parts = params.shares.parts;
+  const int index = parts.divide(block);
+  Work work = find_query_work(p, p.queries, params.schedule,
+                              parts.value > 1 ? Partials{} : params.partials, index);
+  if (parts.value > 1) {
+    const Split split = fixed_split(params, work.sequence, p.queries.rows);
+    work.part = {block - index * parts.value, split.parts, split.first_row};
+  }
   return work;
 }
 

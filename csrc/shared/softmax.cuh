@@ -47,7 +47,7 @@ struct Softmax {
   // Turns products into weights, with the true running maximum. The scale is positive.
   template <int Columns>
   FA_DEVICE RowFactors update(Accumulator<Columns>& scores, float scale) {
-    const RowFactors factors = raise_to(scale_maxima(scores, row_maxima(scores), scale));
+    const RowFactors factors = raise(scores, scale);
     exponentiate(scores, scale);
     return factors;
   }
@@ -75,14 +75,32 @@ struct Softmax {
   // moves.
   template <int Columns, class Moved>
   FA_DEVICE void update_lazily(Accumulator<Columns>& scores, float scale, Moved moved) {
+    raise_lazily(scores, scale, moved);
+    exponentiate(scores, scale);
+  }
+
+  // The halves of those updates, for a kernel that has other work between them. The first half may
+  // apply the scale, and then sets it to 1.
+  template <int Columns>
+  FA_DEVICE RowFactors raise(Accumulator<Columns>& scores, float& scale) {
+    return raise_to(scale_maxima(scores, row_maxima(scores), scale));
+  }
+
+  template <int Columns, class Moved>
+  FA_DEVICE void raise_lazily(Accumulator<Columns>& scores, float& scale, Moved moved) {
     bool stay = true;
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       stay &= fmaxf(own_maximum_if_positive(scores, r), 0) * scale <= fminf(max[r] + 4, kHuge);
     }
-    if (!__all_sync(kAllLanes, stay)) {
-      moved(raise_to(scale_maxima(scores, row_maxima(scores), scale)));
-    }
-    exponentiate(scores, scale);
+    if (!__all_sync(kAllLanes, stay)) moved(raise(scores, scale));
+  }
+
+  template <int Columns>
+  FA_DEVICE void exponentiate(Accumulator<Columns>& scores, float scale) {
+    scores.each([&](float& x, int r, int) {
+      x = fast_exp2(fmaf(x, scale, -max[r]));
+      sum[r] += x;
+    });
   }
 
   // For FP8, whose range is narrow. The reference point follows each tile, down as well as up, so
@@ -151,14 +169,6 @@ struct Softmax {
       max[r] = top.of[r];
     }
     return factors;
-  }
-
-  template <int Columns>
-  FA_DEVICE void exponentiate(Accumulator<Columns>& scores, float scale) {
-    scores.each([&](float& x, int r, int) {
-      x = fast_exp2(fmaf(x, scale, -max[r]));
-      sum[r] += x;
-    });
   }
 };
 

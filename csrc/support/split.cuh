@@ -17,7 +17,6 @@ inline constexpr int kSplitWarps = 8, kSplitThreads = 32 * kSplitWarps;
 
 // Costs, in the time of one key tile.
 inline constexpr float kJobCost = 1.5f, kMergeCost = 2;
-inline constexpr int kFewestTiles = 4;  // of a part
 
 // The work of one sequence.
 struct Load {

@@ -35,7 +35,6 @@ template <class C>
 __global__ __launch_bounds__(C::kThreads) void backward_keys(
     const __grid_constant__ BackwardParams params) {
   describe_kernel<C, Role::kTuringBackwardKeys>();
-  using Share = typename C::KeyShare;
   constexpr int kQueries = C::kQueries, kThreads = C::kThreads;
   auto& shared = shared_storage<typename C::Storage>();
   const Problem& p = params.problem;
@@ -63,8 +62,10 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
     v.store(shared.v);
   }
 
-  typename Share::Sum dk = {}, dv = {};
-  const int row = Share::row(), column = Share::column();
+  const int own_warp = warp();
+  const typename C::ScoreShare of_scores(own_warp);
+  const auto [row, column] = typename C::KeyShare(own_warp);
+  typename C::KeyShare::Sum dk = {}, dv = {};
   for (bool more = tiles.count > 0; more;) {
     const QueryRow now = next;
     if (++next.head == first_head + params.members) next = {now.position - kQueries, first_head};
@@ -72,8 +73,10 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
     q.store(shared.q[0]);
     dout.store(shared.dout[0]);
     __syncthreads();
-    portable::compute_scores<C>(params, shared, 0, s, now.head, now.position, work.first,
-                                !inside.holds(now.position, kQueries));
+    const auto stats_of = [&](int, const QueryRow(&own)[2]) { return RowStats(params, s, own); };
+    portable::ScoreTile<C, decltype(stats_of)>(p, shared, 0, s, now, work.first, of_scores,
+                                               stats_of)
+        .compute(!inside.holds(now.position, kQueries));
     // The last step loads its own rows again, so that no branch keeps the old ones in registers.
     if (!more) next = now;
     fetch_next();
@@ -81,10 +84,13 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
     multiply_add<fp16, kQueries>(dv, columns(shared.p, row), columns(shared.dout[0], column));
     multiply_add<fp16, kQueries>(dk, columns(shared.ds, row), columns(shared.q[0], column));
     __syncthreads();
-    if (params.scratch.dq.data) portable::add_dq<C>(params, shared, s, now.head, now.position);
+    if (!params.scratch.dq.data) continue;
+    portable::PendingDq<C> dq;
+    dq.compute(params, shared, s, now, typename C::DqShare(own_warp));
+    dq.add();
   }
 
-  FA_UNROLL for (int m = 0; m < Share::kFragments; ++m) {
+  FA_UNROLL for (int m = 0; m < C::KeyShare::kFragments; ++m) {
     const int first = work.first + row + 16 * m;
     write_key_rows<fp16, KeyGradient::kDk>(params, s, first_head, first, column, dk[m]);
     write_key_rows<fp16, KeyGradient::kDv>(params, s, first_head, first, column, dv[m]);

@@ -43,7 +43,7 @@ __global__ __launch_bounds__(C::kThreads) void forward(
   auto& shared = shared_storage<typename C::Storage>();
   const Problem& p = params.problem;
 
-  const Work work = find_query_work(p, p.queries, params.schedule, params.partials, blockIdx.x);
+  const Work work = find_block_work(params, blockIdx.x);
   if (!work.exists) return;
   const Sequence s = find_sequence(p, work.sequence);
   if (work.first >= s.q.length * p.group.value) return;
@@ -55,13 +55,12 @@ __global__ __launch_bounds__(C::kThreads) void forward(
   const int end = tiles.begin + tiles.count * kKeys;
 
   InFlight<C::kThreads, typename C::KeyTile> next;
-  const auto fetch = [&](const Tensor& from, int key, int width) {
-    load_keys<C::kThreads>(next, p.cache, from, s.k, queries.kv_head, key, keys.begin, width);
-  };
+  KeyLoader<C::kThreads, typename C::KeyTile> loader(p.cache, s.k, queries.kv_head, keys.begin);
   const int first_row = warp() * kFragments * 16;
   OperandOf<fp16, kDim> q[kFragments];
   if (tiles.count > 0) {
-    fetch(p.k, tiles.begin, p.head_dim);
+    loader.look_up(tiles.begin);
+    loader.load(next, p.k, tiles.begin, p.head_dim);
     copy_queries<C::kThreads>(shared.q, queries, p.q, s.q, p.head_dim);
     __syncthreads();
     FA_UNROLL for (int m = 0; m < kFragments; ++m) load_operand(q[m], shared.q, first_row + 16 * m);
@@ -81,7 +80,8 @@ __global__ __launch_bounds__(C::kThreads) void forward(
   // Each barrier publishes one buffer, and shows that every warp is done with the other.
   for (int key = tiles.begin; key < end; key += kKeys) {
     next.store(shared.stream.k);
-    fetch(p.v, key, p.value_dim);
+    loader.load(next, p.v, key, p.value_dim);
+    loader.look_up(key + kKeys);
     __syncthreads();
     Accumulator<kKeys> scores[kFragments] = {};
     multiply_add<fp16, kDim>(scores, registers(q), rows(shared.stream.k));
@@ -104,7 +104,7 @@ __global__ __launch_bounds__(C::kThreads) void forward(
     }
 
     next.store(shared.stream.v);
-    if (key + kKeys < end) fetch(p.k, key + kKeys, p.head_dim);
+    if (key + kKeys < end) loader.load(next, p.k, key + kKeys, p.head_dim);
     __syncthreads();
     multiply_add<fp16, kKeys>(out, registers(weights), columns(shared.stream.v));
   }

@@ -7,7 +7,7 @@
 namespace fa::turing {
 
 using portable::FoldedQueries;
-using portable::load_keys;
+using portable::KeyLoader;
 using portable::load_rows;
 
 // One thread's share of a tile on its way. The loaders of portable/load.cuh take it for a tile.

@@ -41,9 +41,9 @@ Refusal plan_forward(const ForwardCall& call, Plan& plan) {
   if (may_split(call)) {
     // The registers of an SM hold 256 of its threads.
     const int resident = std::min(256 / kernel.threads, kSharedBytes / kernel.shared_bytes);
-    plan_splits(call, kernel, resident * call.multiprocessors, params, plan);
+    plan_block_splits(call, kernel, resident * call.multiprocessors, params, plan);
   }
-  plan.add_main({&kernel, params.schedule.count, params});
+  plan.add_main({&kernel, params.schedule.count * params.shares.parts.value, params});
   plan_merge(call, params, plan);
   return nullptr;
 }

@@ -41,7 +41,10 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
         request.splits = 1  # which asks for batch invariance
     signature, known = repeats.look_up(request, wants_lse)
     if known is not None:
-        out, lse = _new_results(request, known.sizes, wants_lse)
+        if known.like_q:
+            out, lse = torch.empty_like(request.q), None
+        else:
+            out, lse = _new_results(request, known.sizes, wants_lse)
         if known.replay((*known.form.tensors_of(request), out, lse)):
             return out, lse, known.form
 
@@ -52,7 +55,10 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
     with torch.no_grad():
         out, lse = _new_results(request, sizes, wants_lse)
         if replay := _backend(request, sizes).forward(request, sizes, out, lse):
-            repeats.remember(signature, request, sizes, replay)
+            like_q = lse is request.seqused_q is None and repeats.layouts(out) == repeats.layouts(
+                request.q
+            )
+            repeats.remember(signature, request, sizes, replay, like_q)
     return out, lse, None
 
 
@@ -88,7 +94,7 @@ def new_out(request: Request, sizes: Sizes) -> Tensor:
     """An uninitialised, contiguous output."""
     q = request.q
     dtype = q.dtype
-    if sizes.value_dim == sizes.head_dim and dtype is not _FP8:  # the quickest way to allocate
+    if sizes.value_dim == sizes.head_dim and dtype is not _FP8:  # quicker than new_empty
         return torch.empty_like(q, memory_format=torch.contiguous_format)
     shape = (*q.shape[:-1], sizes.value_dim)
     return q.new_empty(shape, dtype=torch.bfloat16 if dtype is _FP8 else dtype)

@@ -40,6 +40,7 @@ class Repeat(NamedTuple):
     sizes: Sizes
     form: Form
     replay: Replay
+    like_q: bool  # the only result is laid out as q, which is the quickest to allocate
 
 
 _CAPACITY = 1024
@@ -87,9 +88,11 @@ def layouts(*tensors: Tensor | None) -> Signature:
     return result
 
 
-def remember(signature: Signature, request: Request, sizes: Sizes, replay: Replay) -> None:
+def remember(
+    signature: Signature, request: Request, sizes: Sizes, replay: Replay, like_q: bool = False
+) -> None:
     """The signature must hold nothing that can change in place, such as a scale in a tensor."""
     if len(_repeats) >= _CAPACITY:
         _repeats.clear()
     if signature:
-        _repeats[signature] = Repeat(sizes, Form(request), replay)
+        _repeats[signature] = Repeat(sizes, Form(request), replay, like_q)

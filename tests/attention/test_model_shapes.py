@@ -66,6 +66,21 @@ def test_thousands_of_short_packed_sequences(on_gpu, seed):
     compare_packed(on_gpu, q_lengths, k_lengths, heads, 2, dim, **a_mask(rng))
 
 
+@seeds(4)
+def test_ragged_sentences(on_gpu, seed):
+    rng = random.Random(seed)
+    lengths = [min(int(rng.lognormvariate(2.8 + seed % 2, 1)), 500) for _ in range(300)]
+    compare_packed(on_gpu, lengths, lengths, 4, 2, 64 if seed < 2 else 128, **a_mask(rng))
+
+
+@pytest.mark.leaves_hopper
+@pytest.mark.parametrize("alibi", [False, True])
+@pytest.mark.parametrize("dim", sampled([64, 96, 128, 256], 64))
+def test_softcap_over_full_tiles(on_gpu, dim, alibi):
+    options = {"alibi_slopes": torch.rand(4, device="cuda") / 16} if alibi else {}
+    compare(make(on_gpu, 600, 700, 4, 2, dim), softcap=3.0, causal=dim != 96, **options)
+
+
 @seeds(3)
 def test_one_long_sequence_among_short_ones(on_gpu, seed):
     rng = random.Random(seed)

@@ -196,6 +196,14 @@ def test_repeated_backward_follows_strides_and_the_switch(mock, stacked):
         step()
 
 
+@pytest.mark.parametrize("heads_first", [False, True])
+def test_remembered_call_returns_a_contiguous_output(mock, heads_first):
+    q = randn(1, 3, 3, 16).transpose(1, 2 if heads_first else 1)
+    for _ in range(2):
+        out = flash_attn.flash_attn_func(q, q, q)
+        assert out.is_contiguous() and torch.equal(out, q)
+
+
 def test_converted_tensors_are_converted_each_time(mock):
     cache, new = randn(2, 9, 2, 16), randn(2, 1, 2, 16)
     for place in (3, 5):

@@ -16,6 +16,7 @@ from tests.attention.definition import (
     attention,
     packed_attention,
 )
+from tests.attention.modes import deterministic_algorithms
 
 MASK = {"causal": False, "window_size": (30, 5), "softcap": 9.0, "deterministic": True}
 
@@ -30,6 +31,7 @@ def public_results(function, qkv, dout, *arguments, **options):
 
 
 @pytest.mark.leaves_hopper
+@deterministic_algorithms()  # fwd has no such argument, and must take the same kernel
 def test_dense_passes(on):
     *qkv, dout, buffer = on.randn(5, 2, 70, 2, 64)
     slopes = torch.rand(2, device=on.device)
@@ -45,6 +47,7 @@ def test_dense_passes(on):
 
 
 @pytest.mark.leaves_hopper
+@deterministic_algorithms()
 def test_packed_passes(on):
     *qkv, dout = on.randn(4, 90, 2, 64)
     cu_q, cu_k, buffers = on.ints([0, 20, 90]), on.ints([0, 50, 90]), on.randn(90, 3, 2, 64)

@@ -147,13 +147,18 @@ void tiles() {
 }
 
 // Every row of every head lies in exactly one tile, and each part of its keys is visited once.
-void check_cover(const Batch& batch, const Schedule& schedule, const Partials& partials) {
-  const Problem p = batch.call().problem;
+void check_cover(const Batch& batch, const Schedule& schedule, const Partials& partials,
+                 int fixed_parts = 1) {
+  ForwardParams params{batch.call().problem};
+  const Problem& p = params.problem;
+  params.schedule = schedule;
+  params.partials = partials;
+  params.shares = {0, Divisor(fixed_parts), 0, 0, 0, p.queries.rows};
   const int per = schedule.rows_per_position;
   std::map<std::array<int, 4>, int> parts;  // of (batch entry, row, head, part)
   simt::run_block(32, [&] {
-    for (int index = 0; index < schedule.count; ++index) {
-      const Work work = find_query_work(p, p.queries, schedule, partials, index);
+    for (int index = 0; index < schedule.count * fixed_parts; ++index) {
+      const Work work = find_block_work(params, index);
       if (!work.exists || lane() > 0) continue;
       const Span q = query_span(p, work.sequence);
       CHECK(is_filler(work.sequence, p.batch) || q.length == batch.q_lengths[work.sequence]);
@@ -182,7 +187,8 @@ Schedule some_schedule(const Batch& batch) {
 
 void slots() {
   const Batch batch(pick({3, 40}), pick({3, 70}), 100);
-  check_cover(batch, some_schedule(batch), {});
+  const bool dense = !batch.call().problem.queries.offsets;
+  check_cover(batch, some_schedule(batch), {}, dense ? pick({1, 3}) : 1);
 }
 
 // Marks a sequence's rows of the partial results as taken.
