@@ -8,7 +8,7 @@ from operator import is_
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from flash_attn.backends import reference
 from flash_attn.backends.interface import Backend, Replay
@@ -42,7 +42,7 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
     signature, known = repeats.look_up(request, wants_lse)
     if known is not None:
         if known.like_q:
-            out, lse = torch.empty_like(request.q), None
+            out, lse = empty_like(request.q), None
         else:
             out, lse = _new_results(request, known.sizes, wants_lse)
         if known.replay((*known.form.tensors_of(request), out, lse)):
@@ -95,7 +95,7 @@ def new_out(request: Request, sizes: Sizes) -> Tensor:
     q = request.q
     dtype = q.dtype
     if sizes.value_dim == sizes.head_dim and dtype is not _FP8:  # quicker than new_empty
-        return torch.empty_like(q, memory_format=torch.contiguous_format)
+        return empty_like(q, memory_format=torch.contiguous_format)
     shape = (*q.shape[:-1], sizes.value_dim)
     return q.new_empty(shape, dtype=torch.bfloat16 if dtype is _FP8 else dtype)
 
@@ -117,7 +117,7 @@ def _new_results(request: Request, sizes: Sizes, wants_lse: bool) -> tuple[Tenso
 
 def _new_delta(request: Request, backprop: Backprop) -> Tensor:
     """Also zeroes the rows of the gradients that backends skip."""
-    delta = torch.empty_like(backprop.lse)
+    delta = empty_like(backprop.lse)
     if request.seqused_q is not None:
         backprop.dq.zero_()
         delta.zero_()

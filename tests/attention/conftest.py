@@ -69,6 +69,9 @@ def poison_results(patch):
         return new_delta(request, backprop)
 
     patch.setattr(execute, "new_out", lambda *call: new_out(*call).fill_(math.nan))
+    patch.setattr(
+        execute, "empty_like", lambda x, **how: torch.full_like(x, math.nan, **how)
+    )  # for a remembered call
     patch.setattr(execute, "_new_delta", poisoned_delta)
 
 
