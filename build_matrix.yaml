@@ -29,7 +29,7 @@ wheels:
     os: linux-x86_64
     serves: [11, 12]
     nvcc: &cu12 12.9.86
-    tested: Only compiled; the same sources have run on an H100, as nvcc 13.0 builds them.
+    tested: Run on an H100; only compiled for other GPUs.
   cu13-linux-x86_64:
     os: linux-x86_64
     serves: [13]
@@ -49,13 +49,13 @@ wheels:
     os: windows-x86_64
     serves: [11, 12]
     nvcc: *cu12
-    tested: Run under Wine with a stand-in driver; untried with a Windows driver.
+    tested: Run under Wine on an H100, with the Linux library's results; untried with a Windows driver.
     experimental: true
   cu13-windows-x86_64:
     os: windows-x86_64
     serves: [13]
     nvcc: *cu13
-    tested: Run under Wine on an H100, with the Linux library's results; untried with a Windows driver.
+    tested: Run under Wine with a stand-in driver; untried with a Windows driver.
     experimental: true
   rocm: # Pure Python: Triton compiles the kernels at first use.
     serves: [rocm]

@@ -57,7 +57,7 @@ def contenders(work: Workload, qkv: _Inputs) -> Iterator[Contender]:
             yield Contender(SDPA, call)
         else:
             yield Contender(FLASH, call, partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION))
-        if on_gpu:
+        if on_gpu and work.dim <= 256:
             yield Contender(CUDNN, call, partial(sdpa_kernel, SDPBackend.CUDNN_ATTENTION))
     elif on_gpu:
         yield Contender(FLASH, _pytorch_flash(work, *qkv))
