@@ -74,7 +74,7 @@ def lines(outcome, call_line):
 
 
 def prepare(folder, library, dll, mingw):
-    from tests.stand_in.calls import STREAM, make_call
+    from tests.stand_in.calls import STREAM, TURING, make_call
     from tests.stand_in.gpus import GPUS
     from tests.stand_in.harness import CSRC, HERE, Harness, Programs
     from tests.stand_in.script import call_line
@@ -82,6 +82,8 @@ def prepare(folder, library, dll, mingw):
     folder.mkdir(parents=True)
     native, windows = Programs.build(folder), Programs.build(folder, mingw, windows=True)
     harness, calls = Harness(library, native), [make_call(seed) for seed in range(12000)]
+    for call in calls[::5]:  # an H100 runs these kernels only when asked to
+        call.fields["attention.family"] = TURING
     chosen, kernels = choose(harness.run(GPUS["H100"], calls))
     script = [f"allocate {2 * max(o.call.end + o.workspace_bytes for o in chosen)}"]
     for outcome in chosen:
