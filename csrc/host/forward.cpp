@@ -18,6 +18,16 @@ int64_t output_rows(const ForwardCall& call) {
   return p.heads * (p.queries.offsets ? std::min<int64_t>(positions, p.queries.rows) : positions);
 }
 
+// The parts of every sequence, at most `most`; or 0 if the device should plan them. That takes as
+// long as a few tiles, which is all that balance could gain on short parts.
+int fixed_parts(const ForwardCall& call, const Entry& kernel, int most) {
+  constexpr int kMostFixedTiles = 12;
+  if (call.given.splits || call.problem.queries.offsets) return 0;
+  const int tiles = ceil_div(visible_keys(call), kernel.keys);
+  const int parts = std::min({most, tiles / kFewestTiles, kMostParts});
+  return parts >= 2 && tiles <= parts * kMostFixedTiles ? parts : 0;
+}
+
 }  // namespace
 
 ForwardParams forward_params(const ForwardCall& call) {
@@ -158,19 +168,19 @@ void plan_splits(const ForwardCall& call, const Entry& kernel, int blocks, Forwa
                                        keys, call.key_bytes(), forced}});
 }
 
-void plan_block_splits(const ForwardCall& call, const Entry& kernel, int blocks,
+void plan_block_launch(const ForwardCall& call, const Entry& kernel, int resident,
                        ForwardParams& params, Plan& plan) {
-  // Planning takes as long as a few tiles, which is all that balance could gain on short parts.
-  constexpr int kMostFixedTiles = 12;
-  const int tiles = ceil_div(visible_keys(call), kernel.keys);
-  const int parts = std::min({blocks / params.schedule.count, tiles / kFewestTiles, kMostParts});
-  if (call.given.splits || call.problem.queries.offsets || parts < 2 ||
-      tiles > parts * kMostFixedTiles) {
-    return plan_splits(call, kernel, blocks, params, plan);
+  const int blocks = resident * call.multiprocessors;
+  if (may_split(call)) {
+    if (const int parts = fixed_parts(call, kernel, blocks / params.schedule.count)) {
+      params.shares.parts = Divisor(parts);
+      params.shares.longest_q = call.longest_q;
+      reserve_partials(call, 0, parts * output_rows(call), params, plan);
+    } else {
+      plan_splits(call, kernel, blocks, params, plan);
+    }
   }
-  params.shares = {.count = 0, .parts = Divisor(parts)};
-  params.shares.longest_q = call.longest_q;
-  reserve_partials(call, 0, parts * output_rows(call), params, plan);
+  plan.add_main({&kernel, params.schedule.count * params.shares.parts.value, params});
 }
 
 void plan_merge(const ForwardCall& call, ForwardParams params, Plan& plan) {

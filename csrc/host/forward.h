@@ -30,9 +30,9 @@ bool may_split(const ForwardCall& call);
 // Launches the kernel that splits them for params.schedule, of which so many blocks run at once.
 void plan_splits(const ForwardCall& call, const Entry& kernel, int blocks, ForwardParams& params,
                  Plan& plan);
-// The same for a kernel with a block for each job. A short call gets fixed parts and no such
-// launch; its grid is then params.shares.parts times the schedule.
-void plan_block_splits(const ForwardCall& call, const Entry& kernel, int blocks,
+// Launches a kernel that has a block for each job of params.schedule, and splits the keys if that
+// may pay. An SM holds `resident` such blocks.
+void plan_block_launch(const ForwardCall& call, const Entry& kernel, int resident,
                        ForwardParams& params, Plan& plan);
 void plan_merge(const ForwardCall& call, ForwardParams params, Plan& plan);
 

@@ -119,12 +119,9 @@ void plan_tiles(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   plan_append(call, params, plan);
   params.schedule = call.schedule(p.queries, {kernel.queries, p.heads / folded, folded, true});
   params.key_alignment = call.attention.dropout > 0 ? 2 : 1;
-  if (may_split(call)) {
-    // The registers of an SM hold 256 of its threads.
-    const int resident = std::clamp(256 / kernel.threads, 1, resident_blocks(call, kernel));
-    plan_block_splits(call, kernel, resident * call.multiprocessors, params, plan);
-  }
-  plan.add_main({&kernel, params.schedule.count * params.shares.parts.value, params});
+  // The registers of an SM hold 256 of its threads.
+  const int resident = std::clamp(256 / kernel.threads, 1, resident_blocks(call, kernel));
+  plan_block_launch(call, kernel, resident, params, plan);
 }
 
 // The kernel for dQ goes first, since it finds the norms.

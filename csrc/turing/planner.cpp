@@ -38,12 +38,9 @@ Refusal plan_forward(const ForwardCall& call, Plan& plan) {
   plan_append(call, params, plan);
   params.schedule = call.schedule(p.queries, {kernel.queries, p.kv_heads, p.group.value, true});
   params.key_alignment = call.attention.dropout > 0 ? 2 : 1;
-  if (may_split(call)) {
-    // The registers of an SM hold 256 of its threads.
-    const int resident = std::min(256 / kernel.threads, kSharedBytes / kernel.shared_bytes);
-    plan_block_splits(call, kernel, resident * call.multiprocessors, params, plan);
-  }
-  plan.add_main({&kernel, params.schedule.count * params.shares.parts.value, params});
+  // The registers of an SM hold 256 of its threads.
+  const int resident = std::min(256 / kernel.threads, kSharedBytes / kernel.shared_bytes);
+  plan_block_launch(call, kernel, resident, params, plan);
   plan_merge(call, params, plan);
   return nullptr;
 }

@@ -55,9 +55,8 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
     with torch.no_grad():
         out, lse = _new_results(request, sizes, wants_lse)
         if replay := _backend(request, sizes).forward(request, sizes, out, lse):
-            like_q = lse is request.seqused_q is None and repeats.layouts(out) == repeats.layouts(
-                request.q
-            )
+            only_out = lse is None and request.seqused_q is None  # and nothing to zero in it
+            like_q = only_out and repeats.layouts(out) == repeats.layouts(request.q)
             repeats.remember(signature, request, sizes, replay, like_q)
     return out, lse, None
 
