@@ -45,7 +45,7 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
             out, lse = empty_like(request.q), None
         else:
             out, lse = _new_results(request, known.sizes, wants_lse)
-        if known.replay((*known.form.tensors_of(request), out, lse)):
+        if known.replay(known.form.tensors_of(request) + (out, lse)):  # noqa: RUF005 (it is faster)
             return out, lse, known.form
 
     given, unwrapped = tensors_of(request), _unwrap_options(request)

@@ -4,8 +4,9 @@ A model makes the same call in each layer and each step, with only the addresses
 """
 
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -34,7 +35,8 @@ class Form:
         return Request(**values)
 
 
-class Repeat(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Repeat:
     """All the work that two calls of one signature share."""
 
     sizes: Sizes

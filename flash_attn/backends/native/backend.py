@@ -101,28 +101,29 @@ class _Launcher:
         words = self._call.fill(operands)
         if words is None:
             return False
-        struct = c_void_p(words.buffer_info()[0])
-        status = self._try(struct, self._workspace_bytes)
-        if status == abi.NEEDS_WORKSPACE:
-            self._workspace_bytes = size = c_int64(self._plan(struct).workspace_bytes)
-            status = self._try(struct, size)
+        struct = words.tobytes()  # which ctypes passes fastest; its links still lead into `words`
+        size = self._workspace_bytes
+        status = self._with_workspace(struct, size) if size else self._entry(struct, None, size)
         if status:
-            raise self._problem(status)
+            self._recover(struct, status)
         if record.recordings:
             plan = self._plan(struct)
             record.note(record.Kernel(plan.family.decode(), self._direction, plan.kernel.decode()))
         return True
 
-    def _try(self, struct: c_void_p, size: c_int64) -> int:
-        status: int
-        if size:
-            workspace = torch.empty(size.value, dtype=torch.uint8, device=self._device)
-            status = self._entry(struct, c_void_p(workspace.data_ptr()), size)
-        else:
-            status = self._entry(struct, None, size)
+    def _with_workspace(self, struct: bytes, size: c_int64) -> int:
+        workspace = torch.empty(size.value, dtype=torch.uint8, device=self._device)
+        status: int = self._entry(struct, c_void_p(workspace.data_ptr()), size)
         return status
 
-    def _plan(self, struct: c_void_p) -> abi.Plan:
+    def _recover(self, struct: bytes, status: int) -> None:
+        if status == abi.NEEDS_WORKSPACE:
+            self._workspace_bytes = size = c_int64(self._plan(struct).workspace_bytes)
+            status = self._with_workspace(struct, size)
+        if status:
+            raise self._problem(status)
+
+    def _plan(self, struct: bytes) -> abi.Plan:
         plan = abi.Plan()
         if status := getattr(self._library, f"fa_plan_{self._direction}")(struct, byref(plan)):
             raise self._problem(status)

@@ -71,38 +71,34 @@ class Call:
         word = layout.word
         self._device = int(values["device"])
         self._links = [(word[name], word[_POINTED_TO[name]] * abi.WORD_BYTES) for name in linked]
-        # Pairs of a word and the index of the operand whose address it holds.
-        self._tensors: list[tuple[int, int]] = []  # fa_tensor, which must be aligned
-        self._arrays: list[tuple[int, int]] = []
+        # A word, the index of the operand whose address it holds, and the bits that must be zero.
+        self._addresses: list[tuple[int, int, int]] = []
         for index, (field, tensor) in enumerate(operands.items()):
             if tensor is None:
                 continue
             name = _C_NAMES.get(field, field)
             _check_storage(field, tensor)
             if name in word:
-                self._arrays.append((word[name], index))
+                self._addresses.append((word[name], index, 0))
             elif f"{name}.row_stride" in word:
                 batch, row, head = strides_of(tensor)
                 values[f"{name}.batch_stride"], values[f"{name}.row_stride"] = batch, row
                 values[f"{name}.head_stride"] = head
-                self._tensors.append((word[f"{name}.data"], index))
+                self._addresses.append((word[f"{name}.data"], index, ALIGNMENT - 1))
             elif f"{name}.data" in word:
                 values |= _broadcast_fields(name, tensor, word)
-                self._arrays.append((word[f"{name}.data"], index))
+                self._addresses.append((word[f"{name}.data"], index, 0))
             else:
                 assert name == "sinks", name  # the LSE counts them, so the backward pass need not
         self._words = array(abi.POINTER, layout.pack(values))
 
     def fill(self, operands: Sequence[Any]) -> "array[int] | None":
         """The struct for these operands, on the current stream. None if one is misaligned."""
-        words, bits = self._words[:], 0  # a copy, since threads share this call
-        for word, index in self._tensors:
+        words = self._words[:]  # a copy, since threads share this call
+        for word, index, misaligned in self._addresses:
             words[word] = address = operands[index].data_ptr()
-            bits |= address
-        if bits % ALIGNMENT:
-            return None
-        for word, index in self._arrays:
-            words[word] = operands[index].data_ptr()
+            if address & misaligned:
+                return None
         for word, offset in self._links:
             words[word] = words.buffer_info()[0] + offset
         words[_STREAM_WORD] = torch_compat.current_stream(self._device)
