@@ -104,8 +104,11 @@ class _Launcher:
         struct = words.tobytes()  # which ctypes passes fastest; its links still lead into `words`
         size = self._workspace_bytes
         status = self._with_workspace(struct, size) if size else self._entry(struct, None, size)
+        if status == abi.NEEDS_WORKSPACE:
+            self._workspace_bytes = size = c_int64(self._plan(struct).workspace_bytes)
+            status = self._with_workspace(struct, size)
         if status:
-            self._recover(struct, status)
+            raise self._problem(status)
         if record.recordings:
             plan = self._plan(struct)
             record.note(record.Kernel(plan.family.decode(), self._direction, plan.kernel.decode()))
@@ -115,13 +118,6 @@ class _Launcher:
         workspace = torch.empty(size.value, dtype=torch.uint8, device=self._device)
         status: int = self._entry(struct, c_void_p(workspace.data_ptr()), size)
         return status
-
-    def _recover(self, struct: bytes, status: int) -> None:
-        if status == abi.NEEDS_WORKSPACE:
-            self._workspace_bytes = size = c_int64(self._plan(struct).workspace_bytes)
-            status = self._with_workspace(struct, size)
-        if status:
-            raise self._problem(status)
 
     def _plan(self, struct: bytes) -> abi.Plan:
         plan = abi.Plan()
