@@ -69,16 +69,17 @@ class ColumnStats {
   float2 early_[kEarlyPairs];
 };
 
-// Starts an accumulator at one value for each column. Each is loaded twice, since a copy between
-// registers would wait for its load.
+// Starts an accumulator at one value for each column. Shared memory limits the kernel, so a thread
+// loads each value once and copies it to its second row.
 template <int N>
 FA_DEVICE void load_into_rows(Accumulator<N>& to, const float* values) {
   const uint32_t own = cute::cast_smem_ptr_to_uint(values + fragment_column(0));
-  FA_UNROLL for (int i = 0; i < N / 2; i += 2) {
+  FA_UNROLL for (int i = 0; i < N / 2; i += 4) {
     asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
                  : "=f"(to.x[i]), "=f"(to.x[i + 1])
                  : "r"(own + i / 4 * 32));
   }
+  FA_UNROLL for (int i = 0; i < N / 2; i += 4) to.x[i + 2] = to.x[i], to.x[i + 3] = to.x[i + 1];
   fence_registers(to);
 }
 
