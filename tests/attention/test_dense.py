@@ -144,10 +144,11 @@ def test_scores_far_below_zero(on):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize(("queries", "dim"), [(200, 64), (200, 128), (200, 256), (1, 128)])
 @pytest.mark.parametrize("sign", [1, -1], ids=["any sign", "negative"])
-def test_huge_finite_scores(on, sign, queries, dim, dtype):
-    """Scores near 1e10 are rounded by thousands. Each row's weight is all on one key."""
+@pytest.mark.parametrize("size", [1e3, 1e4])
+def test_huge_finite_scores(on, size, sign, queries, dim, dtype):
+    """Such scores are rounded by about one, or by dozens. A row's weight is all on one key."""
     q, k, v = make(on, queries, 700, dim=dim, dtype=dtype).values()
-    q, k = (q * 1e4, k * 1e4) if sign > 0 else (q.abs() * 1e4, k.abs() * -1e4)
+    q, k = (q * size, k * size) if sign > 0 else (q.abs() * size, k.abs() * -size)
     (out, lse, _), wanted = with_lse(q, k, v.requires_grad_()), attention(q, k, v)
     scores = scores_of(q, k).topk(2).values
     clear = (scores[..., 0] - scores[..., 1] > 1e-5 * scores[..., 0].abs()).mT[..., None]

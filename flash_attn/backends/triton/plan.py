@@ -68,12 +68,13 @@ def backward_launches(
     tiles, fold = _tiles(request, gpu, widths), _fold(request, layout)
     q, k, v, dout = map(view, (request.q, request.k, request.v, backprop.dout))
     norms = floats(None if request.bias is None else torch.empty_like(delta))
-    saved = Saved(q, k, v, dout, backprop.lse, delta, norms)
+    saved = Saved(q, k, v, dout, torch.empty_like(delta), delta, norms)
     by_query = layout, scoring, arguments.mask_of(request, request.mask_by_query)
     by_key = layout, scoring, arguments.mask_of(request, request.mask_by_key)
 
     count = programs(layout.queries, sizes.batch, sizes.heads // fold, fold, tiles.queries.owned)
-    values = saved, view(backprop.out), floats(backprop.dlse), view(backprop.dq), *by_query, fold
+    out, dq = view(backprop.out), view(backprop.dq)
+    values = saved, out, backprop.lse, floats(backprop.dlse), dq, *by_query, fold
     yield _tiled(backward_queries, count, values, tiles.queries, widths)
 
     count = programs(layout.keys, sizes.batch, sizes.kv_heads, 1, tiles.keys.owned)

@@ -36,7 +36,7 @@ _227_KB = {
         forward=Tile(128, 64, warps=8, stages=3),
         decode=Tile(16, 64, warps=4, stages=3),
         queries=Tile(128, 64, warps=8, stages=3),
-        keys=Tile(128, 64, warps=8, stages=2),
+        keys=Tile(128, 64, warps=8, stages=3),
     ),
     256: Tiles(
         forward=Tile(128, 64, warps=8, stages=2),

@@ -24,7 +24,7 @@ from flash_attn.backends.triton.kernels.schedule import (
     find_work,
     tile_rows,
 )
-from flash_attn.backends.triton.kernels.scores import Pairs, Scoring, drop, recompute
+from flash_attn.backends.triton.kernels.scores import Pairs, Scoring, drop, offset_of, recompute
 from flash_attn.backends.triton.kernels.sequences import (
     Layout,
     Sequence,
@@ -42,8 +42,8 @@ class Saved(NamedTuple):
     k: View
     v: View
     dout: View
-    lse: tl.tensor
-    delta: tl.tensor  # sum(dout * out) - dlse, which `backward_queries` writes
+    offsets: tl.tensor  # `offset_of` each row's LSE, which `backward_queries` writes
+    delta: tl.tensor  # sum(dout * out) - dlse, likewise
     # With a bias, it also writes a factor for each row's weights. That is 1, unless a bias such as
     # -1e9 on the whole row has rounded away part of the LSE, so that they no longer sum to 1.
     norms: tl.tensor
@@ -54,7 +54,7 @@ class _Queries(NamedTuple):
 
     q: tl.tensor
     dout: tl.tensor
-    lse: tl.tensor
+    offset: tl.tensor
     delta: tl.tensor
 
 
@@ -76,6 +76,7 @@ class _Keys(NamedTuple):
 def backward_queries(
     saved: Saved,
     out: View,
+    lses: tl.tensor,
     dlse: tl.tensor,
     dq: View,
     layout: Layout,
@@ -98,7 +99,9 @@ def backward_queries(
     delta = tl.sum(dout.to(tl.float32) * load(out, rows, value_width).to(tl.float32), 1)
     delta -= read(dlse, index, rows.exists, 0.0)
     tl.store(saved.delta + index, delta, rows.exists)
-    own = _Queries(q, dout, tl.load(saved.lse + index, rows.exists, 0.0), delta)
+    lse = tl.load(lses + index, rows.exists, 0.0)
+    own = _Queries(q, dout, offset_of(scoring, lse), delta)
+    tl.store(saved.offsets + index, own.offset, rows.exists)
 
     band = keys_seen(scoring.window, sequence, tile.queries)
     sums = _QuerySums(tl.zeros((owned, head_width), tl.float32), tl.zeros((owned,), tl.float32))
@@ -111,7 +114,7 @@ def backward_queries(
             sums = _sum_over_keys(sums, own, tile, saved, layout, scoring, part, bits, streamed)
     dq_sum = sums.dq
     if scoring.bias is not None:
-        norms = 1 / tl.where((own.lse < _COARSE_LSE) & (sums.weights > 0), sums.weights, 1.0)
+        norms = 1 / tl.where((lse < _COARSE_LSE) & (sums.weights > 0), sums.weights, 1.0)
         tl.store(saved.norms + index, norms, rows.exists)
         dq_sum *= norms[:, None]
     store(dq, rows, dq_sum * scoring.scale)
@@ -136,8 +139,8 @@ def _sum_over_keys(
         block = cache_place(layout, tile.sequence.k, keys, tile.kv_head, keys < band.some.end)
         k, v = load(saved.k, block, own.q.shape[1]), load(saved.v, block, own.dout.shape[1])
         pairs = Pairs(tile.sequence, tile.heads[:, None], tile.queries[:, None], keys[None, :])
-        products = tl.dot(own.q, tl.trans(k))
-        weights, damped = recompute(scoring, pairs, products, own.lse[:, None], band, bitmap, first)
+        products, offset = tl.dot(own.q, tl.trans(k)), own.offset[:, None]
+        weights, damped = recompute(scoring, pairs, products, offset, band, bitmap, first)
         if scoring.bias is not None:
             total += tl.sum(weights, 1)
         dweights = drop(scoring, pairs, tl.dot(own.dout, tl.trans(v)))
@@ -213,10 +216,10 @@ def _sum_over_queries(
         block = Place(sequence.q.entry, top + steps, head, steps < band.some.end - first)
         q, dout = load(saved.q, block, own.k.shape[1]), load(saved.dout, block, own.v.shape[1])
         index = statistic(Place(block.entry, top, head, True), scoring.heads, layout.queries.rows)
-        lse = tl.load(saved.lse + index + steps, block.exists, 0.0)[None, :]
+        offset = tl.load(saved.offsets + index + steps, block.exists, 0.0)[None, :]
         pairs = Pairs(sequence, head, (first + steps)[None, :], own.keys[:, None])
         products = tl.dot(own.k, tl.trans(q))
-        weights, damped = recompute(scoring, pairs, products, lse, band, bitmap, first)
+        weights, damped = recompute(scoring, pairs, products, offset, band, bitmap, first)
         if scoring.bias is not None:
             norms = tl.load(saved.norms + index + steps, block.exists, 0.0)[None, :]
             weights, damped = weights * norms, damped * norms

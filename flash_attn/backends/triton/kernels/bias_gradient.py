@@ -113,10 +113,10 @@ def _dscores(
         rows = Place(sequence.number, queries, pairs.head, queries < sequence.q.length)
         columns = Place(sequence.number, keys, pairs.head // layout.group, keys < sequence.k.length)
         index = statistic(rows, scoring.heads, layout.queries.rows)
-        lse = tl.load(saved.lse + index, rows.exists, INFINITY)[:, None]
+        offset = tl.load(saved.offsets + index, rows.exists, INFINITY)[:, None]
         delta = tl.load(saved.delta + index, rows.exists, 0.0)[:, None]
         q, k = load(saved.q, rows, head_width), load(saved.k, columns, head_width)
-        weights, _ = recompute(scoring, pairs, tl.dot(q, tl.trans(k)), lse, band, bitmap, left)
+        weights, _ = recompute(scoring, pairs, tl.dot(q, tl.trans(k)), offset, band, bitmap, left)
         weights *= tl.load(saved.norms + index, rows.exists, 0.0)[:, None]
         dout, v = load(saved.dout, rows, value_width), load(saved.v, columns, value_width)
         dscores = weights * (drop(scoring, pairs, tl.dot(dout, tl.trans(v))) - delta)

@@ -106,26 +106,34 @@ def drop(scoring: Scoring, pairs: Pairs, tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def offset_of(scoring: Scoring, lse: tl.tensor) -> tl.tensor:
+    """What `recompute` subtracts from a row's scores.
+
+    A huge LSE is a rounded copy of its row's largest score, whose weight is 1. Lowering it by a few
+    roundings and capping the weights keeps that weight from vanishing or overflowing.
+    """
+    lse = tl.where(lse == -INFINITY, INFINITY, lse)  # either marks a row with no key
+    lowered = lse * tl.where(lse > 0, 1 - _ROUNDINGS, 1 + _ROUNDINGS)
+    offset = tl.where(tl.abs(lse) > _HUGE, lowered, lse)
+    return offset * LOG2_E if scoring.bias is None else offset
+
+
+@triton.jit
 def recompute(
     scoring: Scoring,
     pairs: Pairs,
     products: tl.tensor,
-    lse: tl.tensor,
+    offset: tl.tensor,
     band: Band,
     bitmap: "Bitmap | None",
     first: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The weights, and those times the cap's derivative."""
     scores, logits = score(scoring, pairs, products)
-    # A huge LSE is a rounded copy of its row's largest score, whose weight is 1. Lowering it by a
-    # few roundings and capping the weights keeps that weight from vanishing or overflowing.
-    lse = tl.where(lse == -INFINITY, INFINITY, lse)  # either marks a row with no key
-    lowered = lse * tl.where(lse > 0, 1 - _ROUNDINGS, 1 + _ROUNDINGS)
-    base = tl.where(tl.abs(lse) > _HUGE, lowered, lse)
     if scoring.bias is None:
-        exponents = scores * (unit(scoring) * LOG2_E) - base * LOG2_E  # one fused instruction
+        exponents = scores * (unit(scoring) * LOG2_E) - offset  # one fused instruction
     else:  # which may be too large to multiply
-        exponents = (scores - base) * LOG2_E
+        exponents = (scores - offset) * LOG2_E
     weights = hide(tl.exp2(tl.minimum(exponents, 0.0, tl.PropagateNan.ALL)), band, first, 0.0)
     weights = hide_bits(weights, bitmap, first, 0.0)
     damped = weights
