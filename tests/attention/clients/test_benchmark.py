@@ -14,6 +14,7 @@ from flash_attn.benchmark.workloads import Workload, usual_dtype, workloads
 from tests.attention.definition import assert_close, visible
 
 FIGURES = Path(__file__).parents[3] / "docs/figures"
+RELEASED = Path(__file__).parents[1] / "data/benchmark-0.1.0.json"
 FAILED = {"group": "host", "case": "", "unit": "", "errors": {OURS: "no kernels"}}
 
 
@@ -96,9 +97,8 @@ def test_a_gpu_without_bf16_is_timed_in_fp16(monkeypatch):
     assert usual_dtype(torch.device("cpu")) == torch.bfloat16
 
 
-@pytest.mark.parametrize("path", sorted(FIGURES.glob("*.json")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [RELEASED, *sorted(FIGURES.glob("*.json"))], ids=lambda p: p.name)
 def test_saved_figures_load(path, capsys):
-    """Release 0.1.0 wrote those of the portable and Triton families."""
     assert main(["--load", str(path)]) == 0
     table = capsys.readouterr().out
     assert all(row["case"] in table for row in json.loads(path.read_bytes())["rows"])
