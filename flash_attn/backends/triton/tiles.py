@@ -24,7 +24,7 @@ class Tiles(NamedTuple):
 
 # Each table goes by the width of a head.
 
-# Hopper and later data-centre GPUs. Up to 256, the fastest of those timed on an H100.
+# Hopper and later data-centre GPUs. Up to 256, the fastest of those timed on an H100 or an H200.
 _227_KB = {
     64: Tiles(
         forward=Tile(128, 128, warps=4, stages=3),

@@ -1,7 +1,7 @@
 """The backward pass: one kernel owns queries and sums dq, the next owns keys and sums dk and dv.
 
 Both recompute the weights. That is seven matrix products where five would do, but it needs no
-atomic addition and no scratch memory, and every result is deterministic.
+atomic addition and no fp32 copy of dq, and every result is deterministic.
 """
 
 from typing import NamedTuple

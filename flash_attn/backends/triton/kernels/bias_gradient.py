@@ -1,7 +1,7 @@
 """The bias's gradient, which is that of the scores, summed over the axes that are broadcast.
 
 A program owns a tile of the gradient and recomputes every tile of scores that adds to it. So this
-too needs no atomic addition and no scratch memory.
+too needs no atomic addition.
 """
 
 from typing import NamedTuple
