@@ -1,5 +1,7 @@
 """Autocast, checkpointing, threads, streams, devices, graphs and memory."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -126,6 +128,31 @@ def test_memory_at_128k_tokens(on_gpu):
     wanted = attention(last, k.detach(), v.detach())[0]
     (dq,) = torch.autograd.grad(wanted, last, dout[:, -1:].double())
     assert_close(gradients[0][:, -1:], dq, "dq", roundings=8)  # a small sum of many terms
+
+
+def test_a_call_keeps_no_tensor_alive(on):
+    """Not when it is remembered for next time, and not in a cycle that waits for the collector."""
+
+    def step():
+        inputs = [on.randn(2, 150, 2, 64).requires_grad_() for _ in "qkv"]
+        out, dout = flash_attn_func(*inputs, causal=True), on.randn(2, 150, 2, 64)
+        with torch.autograd.set_multithreading_enabled(False):  # its threads let go a little later
+            gradients = torch.autograd.grad(out, inputs, dout)
+        cache, lengths = Cache(on, [300, 70], 64, 16), on.ints([300, 70])
+        q, table = on.randn(2, 1, 4, 64), cache.pages()
+        token = flash_attn_with_kvcache(
+            q, cache.k, cache.v, cache_seqlens=lengths, block_table=table
+        )
+        used = *inputs, out, dout, *gradients, q, cache.k, cache.v, lengths, table, token
+        return [weakref.ref(tensor.untyped_storage()) for tensor in used]
+
+    first = step()
+    gc.collect()  # imports and compilers leave cycles of their own
+    gc.disable()
+    try:
+        assert [storage() is None for storage in first + step()] == [True] * 2 * len(first)
+    finally:
+        gc.enable()
 
 
 def test_reference_never_holds_all_scores():
