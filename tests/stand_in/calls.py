@@ -86,7 +86,10 @@ class _Maker:
 
     def offsets(self, name, longest):
         """Of packed sequences, and the rows of their tensors."""
-        offsets = self.ints(name, itertools.accumulate(self.lengths(longest), initial=0))
+        lengths = self.lengths(longest)
+        if self.batch % 3 == 0:  # a skewed batch: most are short or empty
+            lengths = [n if i % 9 == 1 else n % 20 * (i % 2) for i, n in enumerate(lengths)]
+        offsets = self.ints(name, itertools.accumulate(lengths, initial=0))
         return offsets, max(1, offsets.values[-1] + self.rng.choice((0, 0, 37)))
 
     def tensor(self, name, shape, element, written=False):
