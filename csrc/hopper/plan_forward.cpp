@@ -69,7 +69,7 @@ int page_box(const Pass& p, const Entry& kernel) {
 
 // The masked kernel gathers no pages. The portable one folds heads under a bias too.
 bool masked_forward_pays(const ForwardCall& call, fa_family) {
-  if (call.has(kPages) && call.pass.keys.rows % 8) return false;
+  if (!call.has(kMasked) || (call.has(kPages) && call.pass.keys.rows % 8)) return false;
   const bool few = call.has(kBias) && call.longest_q < 64 && call.pass.group.value > 1;
   return call.attention.family == FA_HOPPER || call.has(kInvariance) || !few;
 }

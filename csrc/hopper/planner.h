@@ -5,7 +5,11 @@
 
 namespace fa::hopper {
 
+// The masked kernels could serve a softcap with dropout by itself, but a build may lack them.
+inline constexpr Features kMasked = kBias | kMask | kBlockMask | kIndices;
+
 bool masked_forward_pays(const ForwardCall& call, fa_family rival);
+inline bool masked_backward_pays(const BackwardCall& call, fa_family) { return call.has(kMasked); }
 
 void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan);
 void plan_backward(const BackwardCall& call, const Needs& needs, Plan& plan);

@@ -105,16 +105,17 @@ class _Maker:
     def choose_sizes(self):
         rng = self.rng
         self.element = rng.choices(("fp16", "bf16", "e4m3"), (3, 4, 2 if self.forward else 0))[0]
-        self.cache_element = "e4m3" if self.forward and self.chance(0.12) else self.element
+        self.cache_element = "e4m3" if self.forward and self.chance(0.18) else self.element
+        self.widened = self.cache_element != self.element
         step = 16 // _BYTES[self.cache_element]
         odd = lambda: step * rng.randint(1, max(HEAD_SIZES) // step)  # noqa: E731
         self.dim = odd() if self.chance(0.2) else rng.choice(HEAD_SIZES)
         self.value_dim = odd() if self.chance(0.1) else self.dim
         if self.chance(0.1):
             self.dim, self.value_dim = 192, 128
-        if self.element != "e4m3" and self.chance(0.05):
+        if self.element != "e4m3" and self.chance(0.1 if self.widened else 0.05):
             self.dim = self.value_dim = rng.choice((320, 512))
-        self.latent = self.element != "e4m3" and self.chance(0.04)
+        self.latent = self.element != "e4m3" and self.chance(0.15 if self.widened else 0.04)
         if self.latent:
             self.dim, self.value_dim = rng.choice((32, 64)), rng.choice((256, 512))
         # A sparse model's sizes, with indices and plain scores.
@@ -122,6 +123,11 @@ class _Maker:
         if self.sparse:
             self.dim, self.value_dim = rng.choice(((64, 64), (128, 128), (512, 512), (64, 512)))
             self.latent = self.dim < self.value_dim
+        # A vision model's windows: short sequences under a bias.
+        self.windows = self.cache_element != "e4m3" and not self.sparse and self.chance(0.1)
+        if self.windows:
+            self.dim = self.value_dim = rng.choice((32, 64, 128))
+            self.latent = False
         self.kv_heads = rng.choice((1, 2, 3, 4, 8, 16))
         self.heads = self.kv_heads * rng.choice((1, 1, 2, 3, 4, 7, 8, 16, 71))
         self.heads, self.kv_heads = self.given_heads or (self.heads, self.kv_heads)
@@ -129,9 +135,9 @@ class _Maker:
         self.longest_k = self.size(rng.choice((512, 8192, 131072)))
         few_queries = self.size(rng.choice((1, 4, 16)))
         self.longest_q = rng.choice((self.longest_k, self.size(16384), few_queries))
-        if self.chance(0.15):  # a training step's
+        if not self.windows and self.chance(0.15):  # a training step's
             self.longest_q = self.longest_k = rng.choice((1024, 2048, 4096, 8192))
-        elif self.chance(0.15):  # short sequences
+        elif self.windows or self.chance(0.15):  # short sequences
             self.longest_q = self.longest_k = rng.choice((9, 16, 24, 32, 49, 64))
         self.batch = max(1, min(self.batch, 2**21 // max(self.longest_q, self.longest_k)))
         self.set(
@@ -328,14 +334,16 @@ class _Maker:
     def make(self):
         self.choose_sizes()
         self.choose_scores()
-        packed, cached = self.chance(0.3), self.forward and self.chance(0.35)
+        packed, cached = not self.windows and self.chance(0.3), self.forward and self.chance(0.35)
         cache = self.rng.choice(("plain", "indexed", "paged", "paged")) if cached else None
         self.choose_queries(packed)
         self.choose_keys(packed, cache)
         takes_masks = not packed and (self.forward or not self.latent)
-        if self.sparse or (self.element != "e4m3" and self.chance(0.4 if self.latent else 0.12)):
+        if self.windows:
+            self.choose_bias()
+        elif self.sparse or (self.element != "e4m3" and self.chance(0.4 if self.latent else 0.12)):
             self.choose_indices(packed)
-        elif takes_masks and self.element != "e4m3" and self.chance(0.2):
+        elif takes_masks and self.element != "e4m3" and self.chance(0.4 if self.widened else 0.25):
             for choose in self.rng.sample(
                 (self.choose_bias, self.choose_block_mask), self.rng.choice((1, 1, 2))
             ):

@@ -23,6 +23,7 @@ def plain_call(direction="forward", **changes):
     """One that the slim build serves on every GPU. A change is named as in flash_attn.h."""
     wanted = {"family": AUTO, "element": ELEMENTS["bf16"], "head_dim": 128, "value_dim": 128}
     absent = ("softcap", "dropout", "alibi_slopes", "page_table", "batch_index", "cu_seqlens_k")
+    absent += ("masks.bias.data", "masks.blocks.by_query.data", "indices.data", "fp8_cache")
     for call in map(make_call, itertools.count()):
         is_plain = call["scale"] > 0 and not any(call[name] for name in absent) and not call.append
         if call.direction == direction and is_plain and all(call[k] == wanted[k] for k in wanted):

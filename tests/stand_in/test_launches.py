@@ -22,7 +22,7 @@ RESERVED_SHARED_BYTES = 1024  # from sm_90 on, cuobjdump counts what the driver 
 
 @cache
 def seeded_calls():
-    return [make_call(seed) for seed in range(6000)]
+    return [make_call(seed) for seed in range(8000)]
 
 
 def as_any_gpu(full, gpu):
@@ -143,7 +143,7 @@ def test_an_invariant_call_has_one_plan_in_any_batch(full):
     """The kernel and its tile depend on the heads and the features alone."""
     fixed = ("family", "element", "heads", "kv_heads", "head_dim", "value_dim", "softcap", "scale")
     plans, rng = {}, random.Random(0)
-    calls = [make_call(seed, heads=rng.choice(HEADS)) for seed in range(2000)]
+    calls = [make_call(seed, heads=rng.choice(HEADS)) for seed in range(5000)]
     calls = [c for c in calls if c.direction == "forward" and not c.masked]
     calls = [c for c in calls if not (c["dropout"] or c["alibi_slopes"])]
     for call in calls:

@@ -21,7 +21,7 @@ def test_every_launch_fits_64_kb_and_every_kernel_is_reached(turing):
     for outcome in turing.run(T4, seeded_calls()):
         call = outcome.call
         narrow = max(call["head_dim"], call["value_dim"]) <= 128
-        plain = not (call.masked or call.wide or call["fp8_cache"])
+        plain = not (call.masked or call.wide or call["fp8_cache"] or call["indices.data"])
         covered = call["element"] == ELEMENTS["fp16"] and narrow and plain
         status = INVALID if call["family"] != AUTO else OK if covered else UNSUPPORTED
         assert outcome.status == status, call.name
