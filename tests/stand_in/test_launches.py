@@ -1,5 +1,6 @@
 """The real library takes thousands of seeded calls as each GPU."""
 
+import itertools
 import random
 import re
 from functools import cache
@@ -22,7 +23,7 @@ RESERVED_SHARED_BYTES = 1024  # from sm_90 on, cuobjdump counts what the driver 
 
 @cache
 def seeded_calls():
-    return [make_call(seed) for seed in range(8000)]
+    return [make_call(seed) for seed in range(6000)]
 
 
 def as_any_gpu(full, gpu):
@@ -129,14 +130,22 @@ def test_every_plan_fits_and_only_a_missing_kernel_refuses_a_call(full, slim, na
 
 
 def test_every_kernel_is_reached_and_fits_an_h100(full):
-    gpu = GPUS["H100"]
-    launches = {k.symbol: k for o in full.run(gpu, seeded_calls()) for k in o.launches}
+    """Rare kernels take further calls, which must pass the same checks."""
+    gpu, unreached = GPUS["H100"], set(full.names)
     resources = kernels_for(full.library, gpu.sm)
-    for launch in launches.values():
-        check_resources(launch, resources, gpu)
     for other in ("T4", "A100", "RTX4090"):
-        launches |= {k.symbol: k for o in as_any_gpu(full, GPUS[other]) for k in o.launches}
-    assert sorted(full.names[symbol] for symbol in full.names.keys() - launches) == []
+        unreached -= {k.symbol for o in as_any_gpu(full, GPUS[other]) for k in o.launches}
+    further = (list(map(make_call, range(n, n + 2000))) for n in range(6000, 30000, 2000))
+    for calls in itertools.chain([seeded_calls()], further):
+        for outcome in full.run(gpu, calls):
+            if unreached & {launch.symbol for launch in outcome.launches}:
+                check_plan(outcome, gpu)
+            for launch in outcome.launches:
+                check_resources(launch, resources, gpu)
+                unreached.discard(launch.symbol)
+        if not unreached:
+            break
+    assert sorted(map(full.names.get, unreached)) == []
 
 
 def test_an_invariant_call_has_one_plan_in_any_batch(full):
