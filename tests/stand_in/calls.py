@@ -353,6 +353,7 @@ class _Maker:
             keys = {name: x for name, x in self.call.fields.items() if "attention.k." in name}
             self.call.fields |= {name.replace(".k.", ".v."): x for name, x in keys.items()}
         self.call.fields["sm_margin"] = self.rng.choice((0,) * 8 + (16, 1000))
+        self.set(top_left=int(not self.call.append and self.chance(0.05)))
         if self.forward:
             self.call.fields["allow_int8"] = int(self.chance(0.8))
         return self.call
