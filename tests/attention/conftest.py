@@ -28,6 +28,11 @@ class Target:
     device: str
     kernels: list
 
+    @property
+    def needs_halves(self):
+        """As on a GPU, whether real or emulated."""
+        return self.family != "reference"
+
     def randn(self, *shape, dtype=torch.bfloat16):
         if self.family == "turing" and dtype is torch.bfloat16:
             dtype = torch.float16  # its only 16-bit type

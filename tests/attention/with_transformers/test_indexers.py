@@ -39,7 +39,7 @@ def requests(monkeypatch):
     return seen
 
 
-def built(kind, padding, device, monkeypatch):
+def built(kind, padding, device, monkeypatch, halves=False):
     """On a GPU only attention has 16 bits, so that the one layer chooses as the eager one does."""
     if kind not in library.CONFIG_MAPPING:
         pytest.skip(f"this transformers has no {kind}")
@@ -48,7 +48,7 @@ def built(kind, padding, device, monkeypatch):
     inputs["attention_mask"].fill_(1)[1, PADDINGS[padding]] = 0
     real = inputs["attention_mask"].bool()
     inputs["labels"] = inputs["input_ids"].masked_fill(~(real & real.roll(1, 1)), -100)
-    if device == "cuda":
+    if halves:
         functions, name = (
             library.AttentionInterface._global_mapping,
             model.config._attn_implementation,
@@ -62,9 +62,9 @@ def built(kind, padding, device, monkeypatch):
     return model, eager, inputs
 
 
-def assert_near(got, wanted, name, device, floor=0):
+def assert_near(got, wanted, name, halves=False, floor=0):
     error = (got - wanted).norm() / (wanted.norm() + floor)
-    within(error.item(), 1e-2 if device == "cuda" else 1e-4, name)
+    within(error.item(), 1e-2 if halves else 1e-4, name)
 
 
 def assert_sparse(requests):
@@ -79,7 +79,9 @@ def assert_sparse(requests):
 @pytest.mark.parametrize("padding", PADDINGS)
 @pytest.mark.parametrize("kind", MODELS)
 def test_a_step_goes_through_indices(on_device, kind, padding, requests, monkeypatch):
-    model, eager, inputs = built(kind, padding, on_device.device, monkeypatch)
+    model, eager, inputs = built(
+        kind, padding, on_device.device, monkeypatch, on_device.needs_halves
+    )
     results = []
     for each in (model, eager):
         output = each(**inputs)
@@ -89,7 +91,7 @@ def test_a_step_goes_through_indices(on_device, kind, padding, requests, monkeyp
     assert results[0].keys() == results[1].keys()
     floor = 1e-3 * max(wanted.norm() for wanted in results[1].values())  # some gradients cancel
     for name, wanted in results[1].items():
-        assert_near(results[0][name], wanted, name, on_device.device, floor)
+        assert_near(results[0][name], wanted, name, on_device.needs_halves, floor)
     assert_sparse(requests)
     if kind == "minimax_m3_vl_text":
         assert requests[0].index_keys == (8 if padding in ("none", "right") else 1)
@@ -112,7 +114,7 @@ def test_generation(kind, cache, padding, requests, monkeypatch):
     got, wanted = (
         torch.stack(x.generate(inputs["input_ids"], **options).logits) for x in (model, eager)
     )
-    assert_near(got, wanted, "logits", "cpu")
+    assert_near(got, wanted, "logits")
     assert len(requests) >= 3 and all(request.indices is not None for request in requests)
 
 
@@ -123,14 +125,14 @@ def test_compiled(kind, monkeypatch):
     model, eager, inputs = built(kind, "left", "cpu", monkeypatch)
     model.compile(backend="aot_eager", fullgraph=True)
     got, wanted = (x(**inputs, use_cache=False).loss for x in (model, eager))
-    assert_near(got, wanted, "the loss", "cpu")
+    assert_near(got, wanted, "the loss")
 
 
 def test_without_our_kernels_the_choice_still_holds(monkeypatch):
     for kind in ("glm_moe_dsa", "minimax_m3_vl_text"):
         model, eager, inputs = built(kind, "left", "cpu", monkeypatch)
         got, wanted = (x.double()(**inputs).loss for x in (model, eager))
-        assert_near(got, wanted, kind, "cpu")
+        assert_near(got, wanted, kind)
 
 
 @pytest.mark.parametrize("size", [1, 8, 6])

@@ -45,6 +45,7 @@ def gemma4(inputs):
 def t5(inputs):
     inputs["labels"] = inputs["labels"][:, :30].contiguous()
     sizes = {"vocab_size": 100, "d_model": 64, "d_ff": 64, "num_layers": 1, "num_heads": 2}
+    sizes["feed_forward_proj"] = "gelu"  # rounding would switch a ReLU on or off
     config = library.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
     return library.AutoModelForSeq2SeqLM, config
 
@@ -132,7 +133,7 @@ def build(describe, device):
 
 
 def halves(on):
-    return torch.autocast(on.device, torch.float16, enabled=on.device == "cuda")
+    return torch.autocast(on.device, torch.float16, enabled=on.needs_halves)
 
 
 def assert_same_step(on, ours, eager, inputs):
@@ -148,7 +149,7 @@ def assert_same_step(on, ours, eager, inputs):
     floor = 1e-4 * max(wanted.norm() for wanted in results[1].values())  # a key's bias has none
     for name, wanted in results[1].items():
         error = (results[0][name] - wanted).norm() / (wanted.norm() + floor)
-        within(error.item(), 0.05 if on.device == "cuda" else 1e-3, name)
+        within(error.item(), 0.05 if on.needs_halves else 1e-3, name)
 
 
 @pytest.mark.parametrize("kind", MODELS)
@@ -211,7 +212,7 @@ def test_generation(on_device, cache, padding):
         options["compile_config"] = library.CompileConfig(True, backend="aot_eager", mode=None)
         options["compile_config"]._compile_all_devices = True
     forced = lambda _, scores: scores.scatter(1, wanted.sequences[:, _.shape[1], None], 1e4)  # noqa: E731
-    ours = ours.half() if on_device.device == "cuda" else ours
+    ours = ours.half() if on_device.needs_halves else ours
     made = ours.generate(tokens, logits_processor=[forced], **options)
     got, right = torch.stack(made.logits).float(), torch.stack(wanted.logits)
     within(((got - right).norm() / right.norm()).item(), 5e-3, "logits")
@@ -253,7 +254,7 @@ def test_a_model_with_attention_classes_of_its_own_keeps_its_default():
     assert model.config._attn_implementation == "sdpa"
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("kind", ["padded", "packed", "windowed", "encoder"])
 def test_no_layer_waits_for_the_gpu(on_gpu, kind):
     ours, _, inputs = build(MODELS[kind], "cuda")
