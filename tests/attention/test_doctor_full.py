@@ -30,7 +30,7 @@ if sys.argv[0].endswith("features_child.py"):
             raise RuntimeError("illegal instruction")
         elif request.sinks is not None:
             os._exit(3)
-        elif request.mask_runs is not None:
+        elif request.indices is not None and request.page_table is not None:  # the last check
             time.sleep(1000)
 
     reference.forward = forward
@@ -71,7 +71,7 @@ def test_the_command_reports_every_kind_of_fault_and_goes_on(tmp_path):
         "chunks": "wrong",
         "ALiBi": "failed",
         "sinks": "crashed",
-        "block mask": "hung",
+        "indices: FP8 pages": "hung",
     }
     assert done.returncode == 1
     assert "2 check(s) gave a wrong result" in [problem["what"] for problem in report["problems"]]
