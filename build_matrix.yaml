@@ -32,6 +32,7 @@ wheels:
     os: linux-x86_64
     serves: [11, 12]
     nvcc: &cu12 12.9.86
+    archs: &cu12_archs [75, 80, 87, 90, 100, 120] # Thor's drivers are new enough for the PTX
   cu13-linux-x86_64:
     os: linux-x86_64
     serves: [13]
@@ -40,6 +41,7 @@ wheels:
     os: linux-aarch64
     serves: [12]
     nvcc: *cu12
+    archs: *cu12_archs
   cu13-linux-aarch64:
     os: linux-aarch64
     serves: [13]
@@ -48,6 +50,7 @@ wheels:
     os: windows-x86_64
     serves: [11, 12]
     nvcc: *cu12
+    archs: *cu12_archs
     experimental: true
   cu13-windows-x86_64:
     os: windows-x86_64

@@ -89,12 +89,16 @@ class Gencode:
     def _virtuals(self, code: Code) -> list[int]:
         return sorted(set(map(code.virtual, self._served(code))))
 
+    def _newest_ptx(self, code: Code) -> int:
+        return max(code.virtuals) if code.exclusive or self.ptx is None else self.ptx
+
     def values(self, code: Code) -> list[str]:
         a = code.suffix
         targets = filter(code.has_cubin, self.cubins)
         cubins = [f"arch=compute_{code.virtual(sm)}{a},code=sm_{sm}{a}" for sm in targets]
         keeps_ptx = self.exclusive_ptx if code.exclusive else self.with_ptx
-        virtuals = self._virtuals(code) if keeps_ptx else []
+        # Later GPUs need only one PTX of each kernel, and PTX is twice as large as a cubin.
+        virtuals = [sm for sm in self._virtuals(code) if keeps_ptx and sm <= self._newest_ptx(code)]
         return [*cubins, *(f"arch=compute_{sm}{a},code=compute_{sm}{a}" for sm in virtuals)]
 
     def all_values(self) -> list[str]:

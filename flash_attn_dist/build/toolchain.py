@@ -146,6 +146,8 @@ class Nvcc:
             *(f"-gencode={value}" for value in gencode),
             # Unlike --compress-mode, this compression is understood by every CUDA 12 driver.
             *("-Xptxas=-v", "-Xfatbin=-compress-all"),
+            # The same format, a sixth smaller. CUDA 13 has a better one.
+            *(["-Xfatbin=-compress-level=12"] if self.version.startswith("12.9.") else []),
             # nvcc would hash the source's absolute path into symbol names.
             f"-Xcicc=--orig_src_path_name={source}",
             *("--keep", "--keep-dir", output + KEPT, "-fatbin", source, "-o", output),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from flash_attn_dist.device_code import sm_of
+from flash_attn_dist.device_code import THOR, sm_of
 from flash_attn_dist.formats.manifest import Manifest, Wheel
 from flash_attn_dist.formats.systems import oldest_glibc, platform_tag, system_of
 from flash_attn_dist.record import BuildRecord
@@ -64,8 +64,11 @@ def _differences(old: Wheel, new: Wheel) -> Iterator[str]:
 
 def _in_library(old: BuildRecord, new: BuildRecord) -> Iterator[str]:
     def is_kept(target: str) -> bool:
-        exact = target.endswith("a")  # these kernels have no substitute
-        return target in new.cubins if exact else new.code.has_cubin_for(sm_of(target))
+        if target.endswith("a"):  # these kernels have no substitute
+            return target in new.cubins
+        # Thor's drivers are CUDA 13's, so each of them compiles the PTX of CUDA 12.
+        by_ptx = sm_of(target) in THOR and new.ptx is not None and new.code.cuda[0] == 12
+        return by_ptx or new.code.has_cubin_for(sm_of(target))
 
     if targets := [f"sm_{target}" for target in old.cubins if not is_kept(target)]:
         yield f"the targets {', '.join(targets)}"

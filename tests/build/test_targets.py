@@ -58,9 +58,9 @@ def test_native_needs_a_gpu():
 def test_gencode_of_each_kind_of_code():
     gencode = plan_for(archs="80;90").gencode
     ampere = ["arch=compute_80,code=sm_80", "arch=compute_80,code=compute_80"]
-    hopper = ["arch=compute_90,code=sm_90", "arch=compute_90,code=compute_90"]
     assert set(gencode.values(PORTABLE)) == {*ampere, "arch=compute_80,code=sm_90"}
-    assert set(gencode.values(PDL)) == {*ampere, *hopper}
+    assert set(gencode.values(PDL)) == {*ampere, "arch=compute_90,code=sm_90"}
+    assert "arch=compute_90,code=compute_90" in plan_for(archs="90").gencode.values(PDL)
     assert gencode.values(HOPPER) == ["arch=compute_90a,code=sm_90a"]
 
 

@@ -55,7 +55,9 @@ def test_it_offers_every_version_that_the_doctor_recommends(matrix):
 
 
 def test_every_system_has_the_releases_targets_from_one_compile_for_each_nvcc(matrix):
-    assert {spec.archs for spec in matrix.wheels if spec.system} == {RELEASE_TARGETS}
+    but_thor = tuple(sm for sm in RELEASE_TARGETS if sm != 110)
+    built = {(spec.nvcc[:2], spec.archs) for spec in matrix.wheels if spec.system}
+    assert built == {("12", but_thor), ("13", RELEASE_TARGETS)}
     assert 80 in matrix.wheel("cu12-linux-aarch64").archs
     assert [len(specs) for specs in gpu_codes(matrix).values()] == [3, 3]
 

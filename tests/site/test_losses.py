@@ -44,6 +44,13 @@ def test_a_gain_or_an_older_number_is_no_loss(published):
     assert (published("0.1.0", wheels=ROCM) / "0.1.0").exists()
 
 
+def test_thor_needs_its_cubin_only_from_cuda_13(published, tmp_path, command):
+    site = published("0.1.0", **FULL | {"cubins": ("80", "110")})
+    make_release(tmp_path / "slim", "0.2.0", **FULL)
+    refusal = command("publish", tmp_path / "slim", "--site", site, fails=True)
+    assert "cu13: the targets sm_110" in refusal and "cu12" not in refusal
+
+
 def test_the_comparison_is_with_what_users_get(published, tmp_path, command):
     site = published("0.1.0", **FULL)
     for number in ("0.2.0", "0.2.1"):
