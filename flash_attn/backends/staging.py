@@ -40,6 +40,15 @@ def _indexable(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
+def _in_words(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views with the widest elements that all allow. A strided copy costs the same for any."""
+    for word in (torch.int64, torch.int32):
+        mask = layout.stride_mask(tensors[0], word.itemsize)
+        if all(layout.fits(x, word.itemsize) and not x.storage_offset() & mask for x in tensors):
+            return tuple(x.view(word) for x in tensors)
+    return tuple(map(_indexable, tensors))
+
+
 class Staging:
     """A call's tensors as kernels accept them. Only those that need it are copied.
 
@@ -78,16 +87,15 @@ class Staging:
         )
 
     def output(self, tensor: Tensor) -> Tensor:
-        """A stand-in that `write_back` copies to `tensor`. It starts out equal to it."""
-        staged = self._input(tensor)
-        if staged.data_ptr() != tensor.data_ptr():
-            self._written.append((tensor, staged))
-        return staged
+        """A stand-in for a result, which `write_back` copies to `tensor`."""
+        request = self.request
+        skips_rows = not request.seqused_q is request.seqused_k is request.leftpad_k is None
+        return self._write_later(tensor, self._input(tensor) if skips_rows else self._room(tensor))
 
     def write_back(self) -> None:
         """Call after the launch."""
         for tensor, staged in self._written:
-            tensor.copy_(staged[..., : tensor.shape[-1]])
+            Tensor.copy_(*_in_words(tensor, staged[..., : tensor.shape[-1]]))
         for cache, entries, staged in self._scattered:
             first = torch.searchsorted(entries, entries)  # of an entry's copies, the one in use
             _indexable(cache)[entries] = _indexable(staged)[first, ..., : cache.shape[-1]]
@@ -101,7 +109,10 @@ class Staging:
         if partly and index is None:
             caches, self.sizes.k_batches = (request.k[:named], request.v[:named]), named
         if not partly or index is None:
-            request.k, request.v = map(self.output if appends else self._input, caches)
+            request.k, request.v = map(self._input, caches)
+            if appends:
+                self._write_later(caches[0], request.k)
+                self._write_later(caches[1], request.v)
             return
         # Sequences that share an entry share its copy. One that does not exist still does not.
         inside = index.clamp(0, self.sizes.k_batches - 1).contiguous()
@@ -117,11 +128,22 @@ class Staging:
     def _padded(self, dim: int) -> int:
         return (dim + self._mask) & ~self._mask
 
-    def _input(self, tensor: Tensor) -> Tensor:
+    def _write_later(self, tensor: Tensor, staged: Tensor) -> Tensor:
+        if staged.data_ptr() != tensor.data_ptr():
+            self._written.append((tensor, staged))
+        return staged
+
+    def _room(self, tensor: Tensor) -> Tensor:
+        """The tensor itself if kernels accept it, or else an empty stand-in."""
         *lead, dim = tensor.shape
         if dim == self._padded(dim) and layout.fits(view := _tidy(tensor)):
             return view
-        staged = tensor.new_empty((*lead, self._padded(dim)))
-        staged[..., :dim] = tensor
-        staged[..., dim:].view(torch.uint8).zero_()
+        return tensor.new_empty((*lead, self._padded(dim)))
+
+    def _input(self, tensor: Tensor) -> Tensor:
+        staged, dim = self._room(tensor), tensor.shape[-1]
+        if staged.data_ptr() != tensor.data_ptr():
+            values, to, padding = _in_words(tensor, staged[..., :dim], staged[..., dim:])
+            to.copy_(values)
+            padding.zero_()
         return staged
