@@ -2,9 +2,11 @@
 
 That floor is the longer of two times: its products at the rate of a large matrix product, and its
 bytes at the rate of a copy. Both rates, and the time of an empty launch, are measured first.
+Below head size 64, the forward's exponentials count instead of its products.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -21,6 +23,8 @@ from flash_attn.benchmark.workloads import UNITS, usual_dtype
 from flash_attn.selfcheck.definition import visible
 
 CALLS, _TOY_CALLS = 400, 30
+# An exponential takes as long as a score's two products over so many columns.
+_SOFTMAX_WIDTH = 128
 
 
 class Rates(NamedTuple):
@@ -78,7 +82,10 @@ def _floor(call: Draw, bias: Tensor | None, rates: Rates) -> float:
         kept = bias.sum((0, 1), dtype=torch.int32)
         share = float((kept * band).sum() / band.sum()) / len(bias)
     moved = call.bytes() + (0 if bias is None else bias.nbytes * (passes + bias.requires_grad))
-    return max(call.flop() * share / rates.flop, moved / rates.bytes) + passes * rates.launch
+    forward = replace(call, features=tuple(set(call.features) - {"training"})).flop()
+    softmax = forward * max(_SOFTMAX_WIDTH / (call.dim + call.value_dim) - 1, 0)
+    flop = (call.flop() + softmax) * share
+    return max(flop / rates.flop, moved / rates.bytes) + passes * rates.launch
 
 
 def prepare(call: Draw, device: torch.device) -> tuple[Callable[..., Any], dict[str, Any]]:
