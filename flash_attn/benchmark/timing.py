@@ -1,5 +1,6 @@
 """The clocks. Each returns the median seconds of one call."""
 
+import math
 import statistics
 import time
 import timeit
@@ -10,6 +11,7 @@ import torch
 Job = Callable[[], object]
 _BUDGET_SECONDS = 0.05
 _FLUSH_BYTES = 256 * 2**20  # more than any GPU's L2 cache
+_SHORTEST_FLUSH_SECONDS = 30e-6
 
 
 def wall_seconds(job: Job, device: torch.device, calls: int = 1, repeat: int = 5) -> float:
@@ -45,8 +47,9 @@ def queued_seconds(job: Job, device: torch.device) -> float:
     """`device_seconds` of a few calls, each behind so much work that the host's time is hidden."""
     if device.type != "cuda":
         return wall_seconds(job, device, repeat=1)
-    job()
-    return _between_events(job, torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device), 5, 20)
+    flushes = math.ceil(wall_seconds(job, device, repeat=1) / _SHORTEST_FLUSH_SECONDS)
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
+    return _between_events(job, flush, 5, max(flushes, 20))
 
 
 def _between_events(job: Job, flush: torch.Tensor, calls: int, flushes: int = 1) -> float:
