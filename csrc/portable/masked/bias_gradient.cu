@@ -10,10 +10,10 @@
 
 namespace fa::portable {
 
+// Finding and loading a tile is much of a warp's work, so each has 16 whole rows.
 template <class V>
 struct BiasGradient : V {
-  static constexpr int kQueries = 64, kKeys = 64, kDepth = 64, kThreads = 256;
-  static constexpr int kColumns = 32;  // of a warp, which has 16 rows
+  static constexpr int kQueries = 64, kKeys = 64, kDepth = 64, kThreads = 128;
 
   struct Stage {
     Tile<64, 2 * kDepth> q, k, dout, v;
@@ -23,9 +23,6 @@ struct BiasGradient : V {
     float total[kQueries][kKeys + 1];
   };
 };
-
-FA_DEVICE int warp_row() { return warp() % 4 * 16; }
-FA_DEVICE int warp_column() { return warp() / 4 * 32; }
 
 // The tiles of scores that a block sums, less those that are hidden, in slices of the head size.
 template <class C>
@@ -40,9 +37,8 @@ class Slices {
   }
 
   FA_DEVICE bool done() const { return index_ >= end_; }
-  FA_DEVICE bool ends_tile() const {
-    return depth + C::kDepth >= max(params_->pass.head_dim, params_->pass.value_dim);
-  }
+  FA_DEVICE int width() const { return max(params_->pass.head_dim, params_->pass.value_dim); }
+  FA_DEVICE bool ends_tile() const { return depth + C::kDepth >= width(); }
 
   FA_DEVICE void advance() {
     if (ends_tile()) return find_tile();
@@ -51,6 +47,7 @@ class Slices {
 
   Sequence s;
   int head, query, key, bitmap, depth;
+  bool at_edge;
 
  private:
   FA_DEVICE void find_tile() {
@@ -66,6 +63,7 @@ class Slices {
       const TileWalk<C::kKeys> walk(blocks, blocks.by_query, s.index, head, query,
                                     {max(seen.begin, key), min(seen.end, key + C::kKeys)});
       bitmap = walk.step().bitmap;
+      at_edge = !Band(p, s).keys_of_all(Range{query, query + C::kQueries}).holds(key, C::kKeys);
       if (query < s.q.length && !walk.done()) return;
     }
   }
@@ -105,28 +103,32 @@ FA_DEVICE RowStats given_stats(const BackwardParams& params, const Span& q,
 // Each turn fetches one slice, and computes on the slice before.
 template <class C>
 FA_DEVICE void add_score_gradients(const BackwardParams& params, typename C::Storage& shared,
-                                   Slices<C> next, Accumulator<C::kColumns>& total) {
+                                   Slices<C> next, Accumulator<C::kKeys>& total) {
   using T = typename C::Element;
-  const int row = warp_row(), column = warp_column();
-  Accumulator<C::kColumns> scores[1] = {}, grads[1] = {};
+  const int row = 16 * warp();
+  Accumulator<C::kKeys> scores[1] = {}, grads[1] = {};
   if (!next.done()) fetch<C>(params, shared.stages[0], next);
   FA_ROLLED for (int stage = 0; !next.done(); stage ^= 1) {
     const Slices<C> now = next;
     const QueryRow own[2] = {{now.query + row + fragment_row(0), now.head},
                              {now.query + row + fragment_row(1), now.head}};
     RowStats stats = given_stats(params, now.s.q, own);
+    if (now.ends_tile()) BiasRows(params.masks.bias, now.s, own, now.key).prefetch(C::kKeys);
     next.advance();
     cp_async_wait<0>();
     __syncthreads();
     if (!next.done()) fetch<C>(params, shared.stages[stage ^ 1], next);
     auto& [q, k, dout, v] = shared.stages[stage];
-    multiply_add<T, C::kDepth>(scores, rows(q, row), rows(k, column));
-    multiply_add<T, C::kDepth>(grads, rows(dout, row), rows(v, column));
+    FA_UNROLL for (int at = 0; at < C::kDepth; at += 32) {
+      if (at > 0 && now.depth + at >= now.width()) break;
+      multiply_add<T, 32>(scores, rows(q, row, at), rows(k, 0, at));
+      multiply_add<T, 32>(grads, rows(dout, row, at), rows(v, 0, at));
+    }
     if (!now.ends_tile()) continue;
     stats.encode();
     float sums[2] = {};
     ScoreRows(params.pass, params.masks, now.s, own)
-        .differentiate<T, false>(scores[0], grads[0], stats, now.key + column, now.bitmap, true,
+        .differentiate<T, false>(scores[0], grads[0], stats, now.key, now.bitmap, now.at_edge,
                                  sums);
     normalise(params, now.s, own, stats, grads[0]);
     total.each([&](float& x, int r, int c) { x += grads[0](r, c); });
@@ -139,13 +141,13 @@ FA_DEVICE void add_score_gradients(const BackwardParams& params, typename C::Sto
 template <class C>
 FA_DEVICE float4& partial_values(const BiasGradientParams& params, int block, int i) {
   return reinterpret_cast<float4*>(
-      params.partial_tiles)[(int64_t{block} * C::kColumns / 8 + i) * C::kThreads + threadIdx.x];
+      params.partial_tiles)[(int64_t{block} * C::kKeys / 8 + i) * C::kThreads + threadIdx.x];
 }
 
 template <class C>
-FA_DEVICE void add_parts(const BiasGradientParams& params, Accumulator<C::kColumns>& total) {
+FA_DEVICE void add_parts(const BiasGradientParams& params, Accumulator<C::kKeys>& total) {
   _Pragma("unroll 4") for (int part = 0; part < params.parts; ++part) {
-    FA_UNROLL for (int i = 0; i < C::kColumns / 8; ++i) {
+    FA_UNROLL for (int i = 0; i < C::kKeys / 8; ++i) {
       const auto [a, b, c, d] =
           partial_values<C>(params, part * params.owned.count + blockIdx.x, i);
       float* x = total.x + 4 * i;
@@ -160,17 +162,18 @@ FA_DEVICE void write_tile(const BackwardParams& params, typename C::Storage& sha
                           Coordinates tile) {
   const Pass& p = params.pass;
   const Bias& to = params.dbias;
-  const int query = tile.query * C::kQueries, key = tile.key * C::kKeys;
+  const int query = tile.query * C::kQueries, column = threadIdx.x % C::kKeys;
+  const int key = tile.key * C::kKeys + column;
   const int height = to.query_stride ? 1 : C::kQueries, width = to.key_stride ? 1 : C::kKeys;
-  FA_ROLLED for (int i = threadIdx.x; i < C::kQueries * C::kKeys; i += C::kThreads) {
-    const int row = i / C::kKeys, column = i % C::kKeys;
-    if (row % height || column % width) continue;
-    if (query + row >= p.queries.rows || key + column >= p.keys.rows) continue;
-    float sum = 0;
-    FA_ROLLED for (int j = 0; j < height * width; ++j) {
-      sum += shared.total[row + j / width][column + j % width];
+  if (column + width > C::kKeys || key >= p.keys.rows) return;
+  const int rows = min(C::kQueries + 1 - height, p.queries.rows - query);
+  char* const top = to.at(tile.sequence, tile.head, query, key);
+  FA_ROLLED for (int row = threadIdx.x / C::kKeys; row < rows; row += C::kThreads / C::kKeys) {
+    float sum = shared.total[row][column];
+    FA_ROLLED for (int i = 1; i < height * width; ++i) {
+      sum += shared.total[row + i / width][column + i % width];
     }
-    char* place = to.at(tile.sequence, tile.head, query + row, key + column);
+    char* place = top + row * to.query_stride;
     if (to.element == FA_FP32) {
       *reinterpret_cast<float*>(place) = sum;
     } else {
@@ -180,20 +183,20 @@ FA_DEVICE void write_tile(const BackwardParams& params, typename C::Storage& sha
 }
 
 template <class C>
-__global__ __launch_bounds__(C::kThreads, 2) void bias_gradient(
+__global__ __launch_bounds__(C::kThreads, 3) void bias_gradient(
     const __grid_constant__ BiasGradientParams params) {
   describe_kernel<C, Role::kBiasGradient>();
   auto& shared = shared_storage<typename C::Storage>();
   // Blocks in flight sum the same rows, and so share them in L2.
   const int part = blockIdx.x / params.owned.count;
   const Coordinates own = unravel(blockIdx.x - part * params.owned.count, params.owned);
-  Accumulator<C::kColumns> total = {};
+  Accumulator<C::kKeys> total = {};
   if (params.adds_parts) {
     add_parts<C>(params, total);
   } else {
     add_score_gradients<C>(params, shared, {params, own, part}, total);
     if (params.parts > 1) {
-      FA_UNROLL for (int i = 0; i < C::kColumns / 8; ++i) {
+      FA_UNROLL for (int i = 0; i < C::kKeys / 8; ++i) {
         const float* x = total.x + 4 * i;
         partial_values<C>(params, blockIdx.x, i) = {x[0], x[1], x[2], x[3]};
       }
@@ -201,10 +204,9 @@ __global__ __launch_bounds__(C::kThreads, 2) void bias_gradient(
     }
   }
   __syncthreads();
-  const int row = warp_row(), column = warp_column();
-  total.each([&](float& x, int r, int c) {
-    shared.total[row + fragment_row(r)][column + fragment_column(c)] = x;
-  });
+  const int row = 16 * warp();
+  total.each(
+      [&](float& x, int r, int c) { shared.total[row + fragment_row(r)][fragment_column(c)] = x; });
   __syncthreads();
   write_tile<C>(params, shared, own);
 }
