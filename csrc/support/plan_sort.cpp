@@ -11,6 +11,8 @@ namespace {
 
 // The longest of a batch of documents is up to about so many times their mean.
 constexpr int kUsualSkew = 8;
+// A batch of sentences repays a sort with less skew, in the backward of narrow heads without GQA.
+constexpr int kSentenceMean = 128, kSentenceSkew = 4;
 // Below so many heads of sequences for each SM, even a poor plan wastes less than the sort costs.
 constexpr int kFewestUnits = 8;
 // The most queries that the decode kernel may get. It balances any lengths itself.
@@ -28,10 +30,10 @@ double mean_length(const Call& call) {
 // The short kernels' tile follows the mean, and a sequence should fill only a few of them.
 int longest_short(const Call& call) { return mean_length(call) <= 16 ? 64 : 128; }
 
-bool is_skewed(const Call& call) {
+bool is_skewed(const Call& call, int skew) {
   const Pass& p = call.pass;
   const auto skewed = [&](const Axis& axis, int longest) {
-    return axis.offsets && int64_t{longest} * p.batch >= int64_t{kUsualSkew} * axis.rows;
+    return axis.offsets && int64_t{longest} * p.batch >= int64_t{skew} * axis.rows;
   };
   return skewed(p.queries, call.longest_q) && skewed(p.keys, call.longest_k) &&
          call.longest_q > kFewQueries && !call.has(kPages | kIndices) &&
@@ -50,8 +52,14 @@ void take(Call& call, const SortParams& sort, Rank* SortedAxis::* ranks, int64_t
 }  // namespace
 
 // The kernel that splits keys passes over empty sequences too.
-bool sorting_pays(const ForwardCall& call) { return is_skewed(call) && !may_split(call); }
-bool sorting_pays(const BackwardCall& call) { return is_skewed(call); }
+bool sorting_pays(const ForwardCall& call) {
+  return is_skewed(call, kUsualSkew) && !may_split(call);
+}
+bool sorting_pays(const BackwardCall& call) {
+  const Pass& p = call.pass;
+  const bool narrow = std::max(p.head_dim, p.value_dim) <= 64 && p.group.value == 1;
+  return is_skewed(call, narrow && mean_length(call) <= kSentenceMean ? kSentenceSkew : kUsualSkew);
+}
 
 bool assume_short(Call& call) {
   const double mean = mean_length(call);
