@@ -8,17 +8,26 @@
 namespace fa::hopper {
 namespace {
 
-// Under a mask, a whole GQA group's Q, dO and dQ would not stay in L2 between the key tiles that
-// use them. So the fused kernel then takes one head at a time.
+bool is_masked(const BackwardCall& call) { return call.masks.blocks.by_key.data; }
+
+// A mask that differs among queries may hide nearly all, as that of short documents does.
+bool may_be_sparse(const BackwardCall& call) { return call.masks.blocks.by_query.block_stride; }
+
+// Among uneven jobs, a whole GQA group's Q, dO and dQ would not stay in L2 between the key tiles
+// that use them. So the fused kernel then takes one head at a time.
 bool fused_splits_groups(const BackwardCall& call) {
-  return call.pass.group.value > 1 && call.uneven();
+  const bool stays = is_masked(call) && call.longest_q < 2048;
+  return call.pass.group.value > 1 && call.uneven() && !stays;
 }
 
 // Fusing saves two products in seven, but must zero and convert an fp32 dQ, and with split groups
 // dK and dV too: a cost for each query, which only enough keys repay. Ragged lengths also waste
-// more of a second kernel's tiles.
+// more of a second kernel's tiles, and a mask makes it slower.
 bool fusing_pays(const BackwardCall& call, int size) {
-  const int per_dim = fused_splits_groups(call) ? 16 : call.pass.queries.offsets ? 3 : 6;
+  if (fused_splits_groups(call)) return !may_be_sparse(call) && call.keys_seen() >= size * 16;
+  const int per_dim = call.pass.queries.offsets                 ? 3
+                      : is_masked(call) && !may_be_sparse(call) ? 4
+                                                                : 6;
   return call.keys_seen() >= size * per_dim;
 }
 
@@ -59,47 +68,62 @@ Launch backward_launch(const BackwardCall& call, const Entry& kernel, BackwardPa
   return {kernel, std::min(order.count, call.multiprocessors), params, maps};
 }
 
+// Launches the kernel for dK and dV, after the preparation.
+BackwardParams plan_keys(const BackwardCall& call, const Entry& keys, bool fused, Plan& plan) {
+  const Pass& p = call.pass;
+  const KeyParts parts = key_parts(
+      call, keys,
+      {.queries = true, .beside_dq = !fused, .each_head = fused && fused_splits_groups(call)});
+  BackwardParams params{backward_params(call)};
+  if (fused && parts.queries == 1) {
+    params.scratch.sweep = plan_sweep(call, keys, p.group.value / parts.group, plan);
+  }
+  plan_preparation(call, keys, {fused, parts, true}, params, plan);
+  plan.add_main(
+      backward_launch(call, keys, params, key_schedule(call, keys, parts), 0,
+                      map_shapes(p, 2, params.dout, p.heads, keys.queries, 1, keys.keys)));
+  return params;
+}
+
+// Returns whether it has planned the whole pass.
+bool try_fused(const BackwardCall& call, const Needs& needs, Plan& plan) {
+  const Entry* kernel =
+      !call.given.deterministic && fusing_pays(call, needs.size) ? try_kernel(needs) : nullptr;
+  if (kernel) plan_conversions(call, plan_keys(call, *kernel, true, plan), plan);
+  return kernel;
+}
+
 }  // namespace
 
 void plan_backward(const BackwardCall& call, const Needs& needs, Plan& plan) {
+  if (try_fused(call, needs.as(Role::kFusedBackward), plan)) return;
   const Pass& p = call.pass;
-  const Entry* fused = !call.given.deterministic && fusing_pays(call, needs.size)
-                           ? try_kernel(needs.as(Role::kFusedBackward))
-                           : nullptr;
-  const Entry& keys = fused ? *fused : find_kernel(needs);
-  const int parts = fused && fused_splits_groups(call) ? p.group.value : group_parts(call, keys);
-  BackwardParams params{backward_params(call)};
-  if (fused) params.scratch.sweep = plan_sweep(call, keys, p.group.value / parts, plan);
-  plan_preparation(call, keys, {fused != nullptr, parts, true}, params, plan);
-
-  plan.add_main(backward_launch(
-      call, keys, params, call.schedule(p.keys, {keys.keys, p.heads / params.members}), 0,
-      map_shapes(p, 2, params.dout, p.heads, keys.queries, 1, keys.keys)));
-  if (!fused) {
-    const Entry& kernel = find_kernel(needs.as(Role::kBackwardQueries));
-    const QueryTiling tiling = choose_tiling(call, workload_of(call, false), {&kernel});
-    params.fold = tiling.fold;
-    plan.launches.push_back(backward_launch(call, kernel, params,
-                                            tiling.schedule(call, p.queries, tiling.positions), 1,
-                                            tiling.maps(p, params.dout, kernel.keys)));
-  }
+  BackwardParams params = plan_keys(call, find_kernel(needs), false, plan);
+  const Entry& kernel = find_kernel(needs.as(Role::kBackwardQueries));
+  const QueryTiling tiling = choose_tiling(call, workload_of(call, false), {&kernel});
+  params.fold = tiling.fold;
+  plan.launches.push_back(backward_launch(call, kernel, params,
+                                          tiling.schedule(call, p.queries, tiling.positions), 1,
+                                          tiling.maps(p, params.dout, kernel.keys)));
   plan_conversions(call, params, plan);
 }
 
 // The kernel for dQ goes first, since it finds the norms.
 void plan_walk_backward(const BackwardCall& call, const Needs& needs, Plan& plan) {
+  if (!call.masks.bias.data && try_fused(call, needs.as(Role::kMaskedFused), plan)) return;
   const Pass& p = call.pass;
   const bool wide = needs.role == Role::kWideDk;
   const Entry& queries = find_kernel(needs.as(wide ? Role::kWideDq : Role::kMaskedQueries));
   const Entry& keys = find_kernel(needs);
   BackwardParams params{backward_params(call)};
-  plan_preparation(call, keys, {false, group_parts(call, keys)}, params, plan);
+  const KeyParts parts = key_parts(call, keys, {.queries = true});
+  plan_preparation(call, keys, {false, parts}, params, plan);
   const auto launch = [&](const Entry& entry, const Schedule& order, int index) {
     MapShapes maps = map_shapes(p, 2, params.dout, p.heads, entry.queries, 1, entry.keys);
     maps.bias = bias_map(call, entry);
     return backward_launch(call, entry, params, order, index, maps);
   };
-  const Schedule by_keys = call.schedule(p.keys, {keys.keys, p.heads / params.members});
+  const Schedule by_keys = key_schedule(call, keys, parts);
   plan.launches.push_back(
       launch(queries, call.schedule(p.queries, {queries.queries, p.heads, 1, true}), 0));
   plan.add_main(launch(keys, by_keys, 1));

@@ -42,7 +42,7 @@ struct Launch {
 
   const Entry* kernel;
   int blocks, bytes;
-  char params[1280];
+  char params[1536];
   std::optional<MapShapes> maps;
   bool pdl = true;  // whether it may start before the launch before it ends
 };

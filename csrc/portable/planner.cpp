@@ -16,7 +16,12 @@ struct ShortKeys {
 };
 constexpr ShortKeys kForward{64, 300}, kForwardBesideHopper{64, 96},
     kForwardBesideHopperAt64{64, 224};
+// At size 32, only plain scores have a large tile of their own.
+constexpr ShortKeys kPlainForwardAt32{192, 300}, kForwardAt32{512, 512};
 constexpr ShortKeys kBackward{128, 300}, kBackwardBesideHopper{128, 160};
+
+// From so many keys on, Hopper's fused backward is faster at size 32, although it runs as 64.
+constexpr int kFewNarrowKeys = 384;
 
 constexpr int kLongestShortTile = 64;
 
@@ -42,8 +47,10 @@ Needs short_tile(const Call& call, const Needs& needs) {
 }  // namespace
 
 bool short_forward_pays(const ForwardCall& call, fa_family rival) {
-  const bool at_64 = std::max(call.pass.head_dim, call.pass.value_dim) <= 64;
-  return is_short(call, rival, kForward, at_64 ? kForwardBesideHopperAt64 : kForwardBesideHopper);
+  const int size = std::max(call.pass.head_dim, call.pass.value_dim);
+  const ShortKeys at_32 = call.features & ~(kPages | kLeftPad) ? kForwardAt32 : kPlainForwardAt32;
+  return is_short(call, rival, size <= 32 ? at_32 : kForward,
+                  size <= 64 ? kForwardBesideHopperAt64 : kForwardBesideHopper);
 }
 
 // A block takes all queries of its keys, so those must be few, or the blocks many.
@@ -62,6 +69,12 @@ bool short_masked_forward_pays(const ForwardCall& call, fa_family rival) {
 bool short_masked_backward_pays(const BackwardCall& call, fa_family rival) {
   const bool fits = call.has(kMask) || call.pass.keys.rows <= kLongestShortTile;
   return fits && has_adjacent_keys(call.masks.bias) && short_backward_pays(call, rival);
+}
+
+// Size 32 has no kernel for dQ.
+bool narrow_backward_pays(const BackwardCall& call, fa_family rival) {
+  const bool beats_hopper = call.attention.family != FA_HOPPER && call.typical_k() < kFewNarrowKeys;
+  return !call.given.deterministic && (rival != FA_HOPPER || beats_hopper);
 }
 
 void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan) {
@@ -89,9 +102,10 @@ void plan_short_forward(const ForwardCall& call, const Needs& needs, Plan& plan)
 void plan_backward(const BackwardCall& call, const Needs& needs, Plan& plan) {
   const Pass& p = call.pass;
   const bool deterministic = call.given.deterministic, masked = needs.role == Role::kMaskedKeys;
-  const Entry& keys = find_kernel(needs);
+  const Entry& keys = find_kernel(needs.as(needs.role, call.longest_q <= 64 ? 64 : 0));
   BackwardParams params = backward_params(call);
-  plan_preparation(call, keys, {!deterministic, group_parts(call, keys)}, params, plan);
+  const KeyParts parts = key_parts(call, keys, {.queries = true});
+  plan_preparation(call, keys, {!deterministic, parts}, params, plan);
   if (deterministic || call.has(kBias)) {
     const Entry& kernel =
         find_kernel(needs.as(masked ? Role::kMaskedQueries : Role::kBackwardQueries));
@@ -99,7 +113,7 @@ void plan_backward(const BackwardCall& call, const Needs& needs, Plan& plan) {
     params.schedule = call.schedule(p.queries, {kernel.queries, p.heads / folded, folded, true});
     plan.launches.push_back({kernel, params.schedule.count, params});
   }
-  params.schedule = call.schedule(p.keys, {keys.keys, p.heads / params.members});
+  params.schedule = key_schedule(call, keys, parts);
   plan.add_main({keys, params.schedule.count, params});
   plan_bias_gradient(call, params, plan);
   plan_conversions(call, params, plan);
@@ -123,10 +137,11 @@ void plan_general_backward(const BackwardCall& call, const Needs& needs, Plan& p
   const Entry& queries = find_kernel(needs.as(Role::kGeneralQueries));
   const Entry& keys = find_kernel(needs);
   BackwardParams params = backward_params(call);
-  plan_preparation(call, keys, {false, group_parts(call, keys)}, params, plan);
+  const KeyParts parts = key_parts(call, keys, {});
+  plan_preparation(call, keys, {false, parts}, params, plan);
   params.schedule = call.schedule(p.queries, {queries.queries, p.heads, 1, true});
   plan.launches.push_back({queries, params.schedule.count, params});
-  params.schedule = call.schedule(p.keys, {keys.keys, p.heads / params.members});
+  params.schedule = key_schedule(call, keys, parts);
   plan.add_main({keys, params.schedule.count, params});
   plan_bias_gradient(call, params, plan);
   plan_conversions(call, params, plan);

@@ -11,6 +11,7 @@ bool short_forward_pays(const ForwardCall& call, fa_family rival);
 bool short_backward_pays(const BackwardCall& call, fa_family rival);
 bool short_masked_forward_pays(const ForwardCall& call, fa_family rival);
 bool short_masked_backward_pays(const BackwardCall& call, fa_family rival);
+bool narrow_backward_pays(const BackwardCall& call, fa_family rival);
 
 void plan_decode(const ForwardCall& call, const Needs& needs, Plan& plan);
 void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan);

@@ -124,17 +124,17 @@ FA_DEVICE void write_rows(const Tensor& to, const Span& span, int head, int firs
 
 enum class KeyGradient { kDk, kDv };
 
-// Writes a warp's part of dK or dV; or adds it, where other blocks have the rest of the group.
+// Writes a warp's part of dK or dV; or adds it, where other jobs share its keys.
 template <class T, KeyGradient Which, int Columns>
 FA_DEVICE void write_key_rows(const BackwardParams& params, const Sequence& s, int query_head,
                               int first, int column, const Accumulator<Columns>& from) {
   constexpr bool kDk = Which == KeyGradient::kDk;
   const Pass& p = params.pass;
-  const int head = p.group.divide(query_head);
   if (const Sum& sum = kDk ? params.scratch.dk : params.scratch.dv; !sum.data) {
-    write_rows<T>(kDk ? params.dk : params.dv, s.k, head, first, column,
+    write_rows<T>(kDk ? params.dk : params.dv, s.k, p.group.divide(query_head), first, column,
                   kDk ? p.head_dim : p.value_dim, from, kDk ? p.scale : p.modifiers.dropout_gain);
   } else if (first < s.k.length) {
+    const int head = params.scratch.summed_heads.divide(query_head);
     add_pieces(sum_pieces(sum, p.keys, {p.keys, s.index, s.k}, head, first), column, from);
   }
 }

@@ -26,6 +26,7 @@ namespace fa {
   X(kShortMaskedBackward, "masked_backward_short")                       \
   X(kMaskedQueries, "masked_backward_queries")                           \
   X(kMaskedKeys, "masked_backward_keys")                                 \
+  X(kMaskedFused, "masked_backward_fused")                               \
   X(kWideForward, "wide_forward")                                        \
   X(kWideningWideForward, "wide_forward_fp8_cache")                      \
   X(kWideDq, "wide_backward_dq")                                         \

@@ -234,7 +234,7 @@ inline constexpr int kSumGranule = 16;
 struct Sum {
   float* data;  // null if each block writes its own rows of the gradient instead
   int64_t rows;
-  int width;
+  int heads, width;
   bool vectors;  // a piece is ordered (lane, register) rather than (register, lane)
 };
 
@@ -260,6 +260,8 @@ struct Scratch {
   float* lse;          // (heads, stats_rows), as gradient.cuh encodes it
   float* minus_delta;  // (heads, stats_rows)
   Sum dq, dk, dv;
+  // The query heads that add to one head of dk and dv: a group; or, for a fixed order, one job's.
+  Divisor summed_heads;
   Sweep sweep;
   int* counters;  // which the first kernel zeroes for the schedules of later ones
   float* norms;   // (heads, stats_rows), with a bias: see publish_norms in gradient.cuh

@@ -24,14 +24,20 @@ struct SplitParams {
   int forced_parts;                    // 0 lets the kernel choose
 };
 
-struct ConvertParams {
-  Pass pass;
-  Schedule schedule;
-  bool of_keys;
+// Of dK's and dV's sums, by one block of the backward's first kernel.
+inline constexpr int kZeroedRows = 32;
+
+struct Conversion {
+  Schedule schedule;  // empty if the gradient has no sum
   Sum from;
   Tensor to;
   int width;
   float factor;
+};
+
+struct ConvertParams {
+  Pass pass;
+  Conversion gradients[3];  // dQ, dK and dV, whose blocks follow each other
   Sweep sweep;
 };
 

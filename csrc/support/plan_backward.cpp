@@ -23,18 +23,11 @@ BackwardParams backward_params(const BackwardCall& call) {
 }
 
 int group_parts(const BackwardCall& call, const Entry& keys_kernel) {
-  const Pass& p = call.pass;
-  if (call.given.deterministic) return 1;
-  const int64_t tiles =
-      ceil_div(p.keys.rows, keys_kernel.keys) * int64_t{p.keys.offsets ? 1 : p.batch} * p.kv_heads;
-  const int wanted = (call.uneven() ? 2 : 1) * call.multiprocessors * 9 / 10;
-  // Each part should still be long enough to repay its additions.
-  const int most = std::min<int64_t>(p.group.value, int64_t{call.longest_q} * p.group.value / 1024);
-  int parts = 1;
-  for (int more = 2; more <= most && tiles * parts < wanted; ++more) {
-    if (p.group.value % more == 0) parts = more;
-  }
-  return parts;
+  return key_parts(call, keys_kernel, {}).group;
+}
+
+Schedule key_schedule(const BackwardCall& call, const Entry& keys_kernel, const KeyParts& parts) {
+  return call.schedule(call.pass.keys, {keys_kernel.keys, call.pass.kv_heads * parts.count()});
 }
 
 void plan_preparation(const BackwardCall& call, const Entry& keys_kernel, const Sums& sums,
@@ -42,10 +35,10 @@ void plan_preparation(const BackwardCall& call, const Entry& keys_kernel, const 
   const Pass& p = call.pass;
   const auto reserve_sum = [&](const Axis& axis, int heads, int width) {
     const int64_t rows = call.slots(axis, kSumGranule) * kSumGranule;
-    return Sum{plan.arena.take<float>(heads * rows * width), rows, width};
+    return Sum{plan.arena.take<float>(heads * rows * width), rows, heads, width};
   };
   Scratch& scratch = params.scratch;
-  params.members = p.group.value / sums.group_parts;
+  params.members = p.group.value / sums.parts.group;
   scratch.counters = plan.arena.take<int>(kScratchCounters);
   scratch.stats_rows = call.slots(p.queries, kStatsGranule) * kStatsGranule;
   scratch.lse = plan.arena.take<float>(p.heads * scratch.stats_rows);
@@ -55,32 +48,36 @@ void plan_preparation(const BackwardCall& call, const Entry& keys_kernel, const 
     scratch.dq = reserve_sum(p.queries, p.heads, keys_kernel.head_dim);
     scratch.dq.vectors = sums.vectors;
   }
-  if (sums.group_parts > 1) {
-    scratch.dk = reserve_sum(p.keys, p.kv_heads, keys_kernel.head_dim);
-    scratch.dv = reserve_sum(p.keys, p.kv_heads, keys_kernel.value_dim);
-    for (const Sum& sum : {scratch.dk, scratch.dv}) {
-      plan.zeroed.emplace_back(sum.data, p.kv_heads * sum.rows * sum.width * sizeof(float));
-    }
-  }
   params.schedule = call.memory_order(p.queries, kStatsGranule, p.heads);
+  int64_t blocks = params.schedule.count;
+  if (sums.parts.count() > 1) {
+    scratch.summed_heads = call.given.deterministic ? Divisor(params.members) : p.group;
+    const int heads = p.heads / scratch.summed_heads.value;
+    scratch.dk = reserve_sum(p.keys, heads, keys_kernel.head_dim);
+    scratch.dv = reserve_sum(p.keys, heads, keys_kernel.value_dim);
+    blocks += ceil_div(heads * scratch.dk.rows, kZeroedRows);
+  }
   plan.launches.push_back(
-      {support_kernel(Role::kBackwardPrepare, call.element()), params.schedule.count, params});
+      {support_kernel(Role::kBackwardPrepare, call.element()), checked_count(blocks), params});
 }
 
 void plan_conversions(const BackwardCall& call, const BackwardParams& params, Plan& plan) {
   const Pass& p = call.pass;
-  const auto convert = [&](const Sum& from, const Tensor& to, bool of_keys, int width,
-                           float factor) {
-    if (!from.data) return;
-    const Schedule order = of_keys ? call.memory_order(p.keys, kStatsGranule, p.kv_heads)
-                                   : call.memory_order(p.queries, kStatsGranule, p.heads);
-    plan.launches.push_back({support_kernel(Role::kConvert, call.element()), order.count,
-                             ConvertParams{p, order, of_keys, from, to, width, factor,
-                                           of_keys ? Sweep{} : params.scratch.sweep}});
-  };
-  convert(params.scratch.dq, params.dq, false, p.head_dim, p.scale);
-  convert(params.scratch.dk, params.dk, true, p.head_dim, p.scale);
-  convert(params.scratch.dv, params.dv, true, p.value_dim, p.modifiers.dropout_gain);
+  const Scratch& scratch = params.scratch;
+  ConvertParams all{p, {}, scratch.sweep};
+  auto& [dq, dk, dv] = all.gradients;
+  if (scratch.dq.data) {
+    dq = {call.memory_order(p.queries, kStatsGranule, p.heads), scratch.dq, params.dq, p.head_dim,
+          p.scale};
+  }
+  if (scratch.dk.data) {
+    const Schedule order = call.memory_order(p.keys, kStatsGranule, p.kv_heads);
+    dk = {order, scratch.dk, params.dk, p.head_dim, p.scale};
+    dv = {order, scratch.dv, params.dv, p.value_dim, p.modifiers.dropout_gain};
+  }
+  const int blocks = checked_count(dq.schedule.count + int64_t{2} * dk.schedule.count);
+  if (blocks)
+    plan.launches.push_back({support_kernel(Role::kConvert, call.element()), blocks, all});
 }
 
 }  // namespace fa

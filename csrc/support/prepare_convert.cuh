@@ -39,7 +39,15 @@ FA_DEVICE void take_dots(const BackwardParams& params, const Span& q, int head, 
   }
 }
 
-// Fills the scratch for one granule of one head: the LSE in base 2, delta, and a zero dQ.
+FA_DEVICE void zero_key_rows(const Sum& sum, int block) {
+  const int64_t first = int64_t{block} * kZeroedRows;
+  const int rows = int(min(sum.heads * sum.rows - first, int64_t{kZeroedRows}));
+  float4* to = reinterpret_cast<float4*>(sum.data + first * sum.width);
+  for (int i = threadIdx.x; i < rows * sum.width / 4; i += kPassThreads) to[i] = {};
+}
+
+// Fills the scratch for one granule of one head: the LSE in base 2, delta, and a zero dQ. Blocks
+// past the schedule zero dK and dV.
 template <class T>
 __global__ __launch_bounds__(kPassThreads,
                              4) void prepare(const __grid_constant__ BackwardParams params) {
@@ -52,6 +60,10 @@ __global__ __launch_bounds__(kPassThreads,
   for (int64_t i = int64_t{kPassThreads} * blockIdx.x + threadIdx.x; i < sweep.counters;
        i += int64_t{kPassThreads} * gridDim.x) {
     sweep.next_slice[i] = 0;
+  }
+  if (const int past = blockIdx.x - params.schedule.count; past >= 0) {
+    zero_key_rows(scratch.dk, past);
+    return zero_key_rows(scratch.dv, past);
   }
   const Work work = find_work(params.schedule, p.queries, p.batch, blockIdx.x);
   if (!work.exists) return;
@@ -86,39 +98,51 @@ __global__ __launch_bounds__(kPassThreads,
   scratch.minus_delta[place] = -delta;
 }
 
-// Scales a summed gradient and writes it in its own type. A warp takes 16 rows.
+// Scales the summed gradients and writes them in their own type. A warp takes 16 rows. Where a
+// sum has several heads for each of the gradient's, it adds them in order.
 template <class T>
 __global__ __launch_bounds__(kPassThreads) void convert(
     const __grid_constant__ ConvertParams params) {
   describe_kernel<SupportKernel<T, kPassThreads, kStatsGranule>, Role::kConvert>();
   const Pass& p = params.pass;
-  const Axis& axis = params.of_keys ? p.keys : p.queries;
+  int which = 0, index = blockIdx.x;
+  while (index >= params.gradients[which].schedule.count) {
+    index -= params.gradients[which++].schedule.count;
+  }
+  const Conversion& own = params.gradients[which];
+  const bool of_keys = which > 0;
+  const Axis& axis = of_keys ? p.keys : p.queries;
   pdl_wait_and_launch();
-  const Work work = find_work(params.schedule, axis, p.batch, blockIdx.x);
+  const Work work = find_work(own.schedule, axis, p.batch, index);
   if (!work.exists) return;
   const Span span =
-      params.of_keys ? find_sequence<kNoCache>(p, work.sequence).k : query_span(p, work.sequence);
+      of_keys ? find_sequence<kNoCache>(p, work.sequence).k : query_span(p, work.sequence);
   const int first = work.first + 16 * warp();
   if (first >= span.length) return;
-  if (const Sweep& sweep = params.sweep; sweep.next_slice) {
+  if (const Sweep& sweep = params.sweep; sweep.next_slice && !of_keys) {
     const int task =
         (work.sequence * p.heads + work.head) * sweep.granules.value + first / kSumGranule;
     if (task < sweep.converted[task - sweep.blocks.divide(task) * sweep.blocks.value]) return;
   }
+  const int parts = own.schedule.heads.divide(own.from.heads);
   const float* pieces =
-      sum_pieces(params.from, axis, {axis, work.sequence, span}, work.head, first);
-  for (int column = 0; column < params.width; column += 32, pieces += 16 * 32) {
+      sum_pieces(own.from, axis, {axis, work.sequence, span}, work.head * parts, first);
+  for (int column = 0; column < own.width; column += 32, pieces += 16 * 32) {
     Accumulator<32> sum;
-    if (params.from.vectors) {
+    if (own.from.vectors) {
       FA_UNROLL for (int i = 0; i < 4; ++i) {
         const auto [a, b, c, d] = reinterpret_cast<const float4*>(pieces)[32 * i + lane()];
         float* x = sum.x + 4 * i;
         x[0] = a, x[1] = b, x[2] = c, x[3] = d;
       }
     } else {
-      FA_UNROLL for (int i = 0; i < 16; ++i) sum.x[i] = pieces[32 * i + lane()];
+      sum.fill(0);
+      FA_ROLLED for (int part = 0; part < parts; ++part) {
+        const float* from = pieces + part * own.from.rows * own.from.width + lane();
+        FA_UNROLL for (int i = 0; i < 16; ++i) sum.x[i] += from[32 * i];
+      }
     }
-    write_rows<T>(params.to, span, work.head, first, column, params.width, sum, params.factor);
+    write_rows<T>(own.to, span, work.head, first, column, own.width, sum, own.factor);
   }
 }
 

@@ -9,7 +9,7 @@ import torch
 from flash_attn import flash_attn_func, flash_attn_with_kvcache
 from tests.attention.caches import Cache
 from tests.attention.definition import assert_same_forward, assert_same_training, attention
-from tests.attention.marks import sampled
+from tests.attention.marks import sampled, sampled_product
 from tests.attention.test_block_mask import patchy
 from tests.attention.test_dense import compare, make, with_lse
 from tests.attention.test_dropout import keeping, seeded
@@ -32,6 +32,14 @@ def test_usual_masks(on, rule, queries, keys, dim):
     i, j = torch.arange(queries, device=on.device)[:, None], torch.arange(keys, device=on.device)
     keep = torch.stack((RULES[rule](i, j), j <= i))[:, None]
     compare(make(on, queries, keys, dim=dim), attn_bias=keep)
+
+
+@pytest.mark.parametrize(("dim", "heads"), sampled_product([(64, 120), (2, 4)], (64, 2), (120, 4)))
+@pytest.mark.parametrize("rows", [1, 300], ids=["padding", "patches"])
+def test_long_keys_fuse_the_backward_pass(on, rows, dim, heads):
+    keep = patchy((2, 2 if heads == 2 else 1, rows, 1100), on.device)
+    compare(make(on, 300, 1100, heads, dim=dim), attn_bias=keep, causal=heads == 4)
+    assert on.family != "hopper" or "masked_backward_fused" in on.kernels[-1].name
 
 
 @pytest.mark.parametrize("seed", sampled(range(24), 0, 1, 2, 3))

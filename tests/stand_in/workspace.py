@@ -13,9 +13,8 @@ def _tensor(p, name):
     return max(count * p[f"{name}.{axis}_stride"] for axis, count in counts.items())
 
 
-def _sum(p, name, of_keys):
-    heads = p["pass.kv_heads" if of_keys else "pass.heads"]
-    return 4 * heads * p[f"{name}.rows"] * p[f"{name}.width"]
+def _sum(p, name):
+    return 4 * p[f"{name}.heads"] * p[f"{name}.rows"] * p[f"{name}.width"]
 
 
 def _splits(p):
@@ -65,6 +64,7 @@ def _aligned_bias(p):
     return outer + p["pass.cache.capacity"] * p["masks.bias.key_stride"]
 
 
+_SUMS = [*(f"scratch.d{x}" for x in "qkv"), *(f"gradients[{i}].from" for i in range(3))]
 _AXES = ("queries", "keys")
 _SORTED_OFFSETS = [f"{owner}{axis}.offsets" for owner in ("", "pass.") for axis in _AXES]
 _RANKS = [name.format(x) for name in ("{}.longs", "{}.shorts", "pass.{}.ranks") for x in _AXES]
@@ -98,10 +98,7 @@ EXTENTS = {
     "scratch.lse": _statistics,
     "scratch.minus_delta": _statistics,
     "scratch.norms": _statistics,
-    "scratch.dq.data": lambda p: _sum(p, "scratch.dq", of_keys=False),
-    "scratch.dk.data": lambda p: _sum(p, "scratch.dk", of_keys=True),
-    "scratch.dv.data": lambda p: _sum(p, "scratch.dv", of_keys=True),
-    "from.data": lambda p: _sum(p, "from", p["of_keys"]),
+    **{f"{name}.data": lambda p, name=name: _sum(p, name) for name in _SUMS},
     "table": lambda p: 4 * p["blocks.count"],
     "by_query": lambda p: _lists(p, "queries"),
     "by_key": lambda p: _lists(p, "keys"),
@@ -183,7 +180,7 @@ def faults(outcome):
                 array = name.rpartition(".")[0] + ".next_slice"
                 if not 0 < p[name] - p[array] < EXTENTS[array](p):
                     yield f"{name} lies outside the sweeper's counters"
-            elif name == "schedule.end":
+            elif name.endswith("schedule.end"):
                 if p[name] - 8 * (call["batch"] + 2) not in map(p.get, _RANKS):
                     yield f"{name} is not the last rank of an axis"
             elif name not in EXTENTS and p[name] - BASE >= call.end:

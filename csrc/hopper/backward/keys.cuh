@@ -5,8 +5,10 @@
 
 #include "hopper/backward/dq_sweeper.cuh"
 #include "hopper/backward/frame.cuh"
+#include "hopper/backward/walk_jobs.cuh"
 #include "hopper/frame/wgmma.cuh"
 #include "shared/gradient.cuh"
+#include "shared/query_parts.cuh"
 
 namespace fa::hopper {
 
@@ -20,6 +22,7 @@ struct KeyTiles {
   TileOf<T, Queries, V::kHeadDim> q[Stages];
   TileOf<T, Queries, V::kValueDim> dout[Stages];
   alignas(16) float lse[Stages][Queries], minus_delta[Stages][Queries];  // arrive with q; with dout
+  Step steps[Stages];  // arrive with q, under a block mask
   Pipeline<KStages> k_pipeline;
   Pipeline<1> v_pipeline;
   Pipeline<Stages> q_pipeline, dout_pipeline;
@@ -72,15 +75,30 @@ class QueryWalk {
   int left_, position_, member_ = 0;
 };
 
+// Under a block mask the producer walks the lists, and a job's count of tiles is that of all steps.
+class AnnouncedWalk {
+ public:
+  FA_DEVICE AnnouncedWalk(const BackwardParams&, const Job& job)
+      : left_(uniform(job.tiles.count)) {}
+
+  FA_DEVICE bool done() const { return left_ == 0; }
+  FA_DEVICE bool last() const { return left_ == 1; }
+  FA_DEVICE int unforeseen_zero() const { return opaque(left_) >> 31; }
+  FA_DEVICE void advance() { --left_; }
+
+ private:
+  int left_;
+};
+
 template <int Queries, int Keys>
 FA_DEVICE Job plan_key_job(const BackwardParams& params, int index) {
   const Pass& p = params.pass;
   const Work work = find_work(params.schedule, p.keys, p.batch, index);
   if (!work.exists) return {};
   const Sequence s = find_sequence<kNoCache>(p, work.sequence);
-  const Range queries = Band(p, s).queries_of(Range{work.first, work.first + Keys});
-  return {work.first < s.k.length, s, work.head * params.members, work.first,
-          TileRange::covering<Queries>(queries)};
+  const StreamedQueries<Queries> queries(params, work, s, Keys);
+  return {work.first < s.k.length && !queries.idle, s, queries.first_head, work.first,
+          TileRange::covering<Queries>(queries.positions)};
 }
 
 // The queries that see a thread's two keys, in a warpgroup's 64 from `first`.
@@ -96,10 +114,19 @@ FA_DEVICE void produce_for_keys(const BackwardParams& params, const TensorMaps& 
   const Pass& p = params.pass;
   const auto stream = [&](const Job& job, auto& ring, auto& tiles, Mapped from, auto& stats,
                           const float* stats_from) {
-    FA_ROLLED for (QueryWalk<C::kQueries> walk(params, job); !walk.done(); walk.advance()) {
-      const int head = job.head + walk.place().head;
-      load<T>(ring, tiles, from, job.sequence.q, head, walk.place().position, stats,
+    const auto load_rows = [&](int head, int position) {
+      load<T>(ring, tiles, from, job.sequence.q, head, position, stats,
               stats_from + stats_start(params, job.sequence, head));
+    };
+    if constexpr (kHas<C, kBlockMask>) {
+      steps_of<C>(params, job).each([&](Step step) {
+        if (own_warp == 0) announce_step(ring, shared.steps, step);
+        load_rows(step.head, step.first);
+      });
+    } else {
+      FA_ROLLED for (QueryWalk<C::kQueries> walk(params, job); !walk.done(); walk.advance()) {
+        load_rows(job.head + walk.place().head, walk.place().position);
+      }
     }
   };
   const auto keep = [&](const Job& job, auto& ring, auto& tiles, Mapped from) {
@@ -110,7 +137,13 @@ FA_DEVICE void produce_for_keys(const BackwardParams& params, const TensorMaps& 
     Producer ring(shared.q_pipeline);
     lead_jobs(
         shared.queue, params.schedule, [&] { return params.schedule.count; },
-        [&](int index) { return plan_key_job<C::kQueries, C::kKeys>(params, index); },
+        [&](int index) {
+          if constexpr (kHas<C, kBlockMask>) {
+            return plan_walk_job<C>(params, index);
+          } else {
+            return plan_key_job<C::kQueries, C::kKeys>(params, index);
+          }
+        },
         [&](const Job& job) {
           if constexpr (C::kFused) wait_until_zeroed(params, job);
           stream(job, ring, shared.q, {maps.q, p.q}, shared.lse, params.scratch.lse);

@@ -6,6 +6,7 @@
 //   3. computes dS, and if fused writes it to shared memory for both consumers;
 //   4. if fused issues its half of the previous tile's dQ, and issues dK += dS Q;
 //   5. releases dO, adds dQ to its sum, and releases Q.
+// The fused form also serves a block mask, whose bitmap it loads during step 1.
 #pragma once
 
 #include "hopper/backward/fused_dq.cuh"
@@ -60,7 +61,8 @@ template <class C>
 class KeysConsumer {
   using T = typename C::Element;
   static constexpr int kQueries = C::kQueries;
-  using Walk = QueryWalk<kQueries>;
+  static constexpr bool kMasked = kHas<C, kBlockMask>;
+  using Walk = std::conditional_t<kMasked, AnnouncedWalk, QueryWalk<kQueries>>;
   using Weights = OperandOf<T, kQueries>;
 
  public:
@@ -93,6 +95,14 @@ class KeysConsumer {
   }
 
  private:
+  FA_DEVICE QueryRow place(const Job& job, const Walk& walk, int stage) const {
+    if constexpr (kMasked) {
+      return {tiles_.steps[stage].first, tiles_.steps[stage].head - job.head};
+    } else {
+      return walk.place();
+    }
+  }
+
   FA_DEVICE void accumulate(const Job& job, Walk& walk) {
     mask_ = key_mask(params_.pass, job, job.first + 64 * index_);
     k_.wait();
@@ -129,15 +139,16 @@ class KeysConsumer {
       finish<0>(dv_, dk_);
       dout_.release();
     }
+    previous_ = place(job, walk, stage);
     q_.release();
-    previous_ = walk.place();
     walk.advance();
   }
 
   // Computes P and dS, starts dV += P dO, and returns dS.
   FA_DEVICE Weights start_dv(const Job& job, const Walk& walk, int stage) {
     const Pass& p = params_.pass;
-    const int first = walk.place().position, own = 64 * index_ + walk.unforeseen_zero();
+    const int first = place(job, walk, stage).position, own = 64 * index_ + walk.unforeseen_zero();
+    const int bitmap = kMasked ? tiles_.steps[stage].bitmap : kWholeBlock;
     dout_.wait();
     Accumulator<kQueries> scores, grads;
     load_into_rows(grads, tiles_.minus_delta[stage]);
@@ -146,9 +157,17 @@ class KeysConsumer {
     start_adding<T, C::kValueDim>(grads, rows(tiles_.v[0], own), rows(tiles_.dout[stage]));
     KeyModifier<kQueries> modifier;
     if constexpr (kHas<C, kAlibi | kDropout>)
-      modifier.prepare(p, job, walk.place(), job.first + 64 * index_);
+      modifier.prepare(p, job, place(job, walk, stage), job.first + 64 * index_);
+    BlockBits<kQueries> bits{};  // left undefined, they would be kept through all steps
+    if constexpr (kMasked) {
+      bits.load(params_.masks.blocks, bitmap, first, [&] {
+        const int key = job.first + 64 * index_ + warpgroup_row(0);
+        return RowPair{key, key + 8};
+      });
+    }
     if constexpr (!kHas<C, kSoftcap>) {
       finish<1>(scores);
+      if constexpr (kMasked) bits.hide(scores);
       if constexpr (kHas<C, kAlibi | kDropout>) modifier.add_alibi(p, scores, first);
       to_weights(p, scores, mask_, first, lse);
     }
@@ -185,9 +204,13 @@ class KeysConsumer {
 };
 
 template <class V, bool Fused>
-struct BackwardKeys : BackwardFrame<V, Fused ? Role::kFusedBackward : Role::kBackwardKeys> {
+struct BackwardKeys : BackwardFrame<V, kHas<V, kBlockMask> ? Role::kMaskedFused
+                                       : Fused             ? Role::kFusedBackward
+                                                           : Role::kBackwardKeys> {
   static constexpr KeysTile kTile = keys_tile(V::kHeadDim, kHas<V, kModifiers>, Fused);
   static constexpr int kQueries = kTile.queries, kKeys = 128;
+  static constexpr int kOwned = kKeys, kStreamed = kQueries;  // for a walk
+  static constexpr bool kOwnsKeys = true;
   static constexpr int kStages = kTile.stages, kKStages = kTile.k_stages;
   static constexpr bool kFused = Fused, kEarlyDv = kTile.early_dv;
   using Tiles = KeyTiles<V, kQueries, kKeys, kStages, kKStages>;

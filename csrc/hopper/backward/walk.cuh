@@ -10,7 +10,7 @@
 
 #include "hopper/backward/frame.cuh"
 #include "hopper/backward/score_gradient.cuh"
-#include "hopper/frame/walk.cuh"
+#include "hopper/backward/walk_jobs.cuh"
 
 namespace fa::hopper {
 
@@ -41,24 +41,6 @@ struct WalkTiles {
     queue.pipeline.initialise(2 * kWarpgroupWarps + kFollowerWarps);
   }
 };
-
-template <class C>
-FA_DEVICE Steps<C> steps_of(const BackwardParams& params, const Job& job) {
-  return {params.pass, params.masks.blocks, job, C::kOwnsKeys ? params.members : 1};
-}
-
-// Its count of tiles is that of all steps.
-template <class C>
-FA_DEVICE Job plan_walk_job(const BackwardParams& params, int index) {
-  const Pass& p = params.pass;
-  const Work work = find_work(params.schedule, C::kOwnsKeys ? p.keys : p.queries, p.batch, index);
-  if (!work.exists) return {};
-  const Sequence s = find_sequence<kNoCache>(p, work.sequence);
-  Job job{work.first < (C::kOwnsKeys ? s.k : s.q).length, s,
-          C::kOwnsKeys ? work.head * params.members : work.head, work.first};
-  if (job.exists) job.tiles.count = steps_of<C>(params, job).count();
-  return job;
-}
 
 // Warps 0 to 2 load x, y and the owned tiles. Warp 3 calls serve_more(job).
 template <class C, class ServeMore>

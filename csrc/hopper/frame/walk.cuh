@@ -13,15 +13,15 @@ namespace fa::hopper {
 // A walk needs more registers than the other producers have.
 inline constexpr int kWalkRegisters = 40;
 
-// The steps of a job, over `heads` query heads.
+// The steps of a job, over `heads` query heads. A job that owns keys has its queries from
+// `tiles.begin` to `end`.
 template <class C>
 class Steps {
  public:
   FA_DEVICE Steps(const Pass& p, const BlockMask& mask, const Job& job, int heads)
       : mask_(mask), job_(job), heads_(heads) {
     const Range own{job.first, job.first + C::kOwned};
-    const Band band(p, job.sequence);
-    range_ = C::kOwnsKeys ? band.queries_of(own) : band.keys_of(own);
+    range_ = C::kOwnsKeys ? Range{job.tiles.begin, job.end} : Band(p, job.sequence).keys_of(own);
   }
 
   // The whole warp must call.

@@ -5,6 +5,7 @@
 //   3. computes dS, issues the products of its results, and releases x and y.
 // Above size 128 the registers cannot hold dK and dV of 64 keys. So both consumers compute the
 // scores of the same keys, and each keeps half of the columns.
+#include "hopper/backward/keys_consumer.cuh"
 #include "hopper/backward/walk.cuh"
 #include "hopper/masked/masks.cuh"
 
@@ -12,13 +13,13 @@ namespace fa::hopper {
 
 template <class V, bool OwnsKeys>
 struct MaskedTiling
-    : BackwardFrame<WithMasks<V>, OwnsKeys ? Role::kMaskedKeys : Role::kMaskedQueries,
-                    kWalkRegisters> {
+    : BackwardFrame<WithMasks<V>, OwnsKeys ? Role::kMaskedKeys : Role::kMaskedQueries> {
   static constexpr int kDim = V::kHeadDim;
   static constexpr bool kOwnsKeys = OwnsKeys, kNeedsB = true, kHalves = OwnsKeys && kDim > 128;
-  // The registers hold the scores of 128 streamed rows only beside one narrow result.
+  // The registers hold the scores of 128 streamed rows only beside narrow results, and
+  // transposed dropout is drawn for 64.
   static constexpr int kOwned = kHalves ? 64 : kMaskBlock,
-                       kStreamed = !OwnsKeys && kDim <= 64 && !kHas<V, kModifiers> ? 128 : 64;
+                       kStreamed = kDim <= 64 && !(OwnsKeys && kHas<V, kModifiers>) ? 128 : 64;
   static constexpr int kQueries = OwnsKeys ? kStreamed : kOwned,
                        kKeys = OwnsKeys ? kOwned : kStreamed;
   static constexpr int kXStages = kDim <= 128 ? 3 : 2, kYStages = kDim <= 64                ? 3
@@ -35,21 +36,47 @@ FA_DEVICE void normalise_columns(const BackwardParams& params, const Job& job, S
   weights.each([&](float& x, int, int c) { x *= norms[fragment_column(c)]; });
 }
 
-// Which of a step's weights dropout keeps, in a warpgroup's 64 rows from `first`.
+// Which weights dropout keeps, in a warpgroup's 64 rows from `first`.
 template <class C>
-FA_DEVICE KeptBits draw_dropout(const Pass& p, const Job& job, int first, Step step) {
-  const int row = first + warpgroup_row(0);
-  if constexpr (!kHas<C, kDropout>) {
-    return {};
-  } else if constexpr (C::kOwnsKeys) {
-    TransposedDropout dropout{};
-    if (p.modifiers.rng_state) dropout.draw(p, job.sequence.index, step.head, step.first, row);
-    return {dropout.bits()};
-  } else {
-    const QueryRow own[2] = {{row, job.head}, {row + 8, job.head}};
-    return ScoreModifier(p, job.sequence, own).draw<C::kStreamed>(p, step.first);
+class StepDropout {
+ public:
+  FA_DEVICE StepDropout(const Pass& p, const Job& job, int first)
+      : p_(p), job_(job), first_(first) {
+    if constexpr (kHas<C, kDropout> && !C::kOwnsKeys) {
+      const int row = first + warpgroup_row(0);
+      const QueryRow own[2] = {{row, job.head}, {row + 8, job.head}};
+      modifier_ = {p, job.sequence, own};
+    }
   }
-}
+
+  // Transposed weights are dropped twice, so their bits are drawn ahead.
+  FA_DEVICE void draw(Step step) {
+    if constexpr (kHas<C, kDropout> && C::kOwnsKeys) {
+      TransposedDropout dropout{};
+      if (p_.modifiers.rng_state) {
+        dropout.draw(p_, job_.sequence.index, step.head, step.first, first_ + warpgroup_row(0));
+      }
+      kept_ = {dropout.bits()};
+    }
+  }
+
+  FA_DEVICE void drop(Accumulator<C::kStreamed>& values, Step step) const {
+    if constexpr (kHas<C, kDropout>) {
+      if constexpr (C::kOwnsKeys) {
+        kept_.drop(p_, values);
+      } else {
+        modifier_.drop(p_, values, step.first);
+      }
+    }
+  }
+
+ private:
+  const Pass& p_;
+  const Job& job_;
+  const int first_;
+  ScoreModifier modifier_;
+  KeptBits kept_;
+};
 
 template <class C>
 FA_DEVICE void consume_masked(const BackwardParams& params, typename C::Storage& shared,
@@ -66,6 +93,7 @@ FA_DEVICE void consume_masked(const BackwardParams& params, typename C::Storage&
   MaskReader<typename C::Tiling> masks(params.masks, shared, index);
   follow_jobs(tiles.queue, [&](const Job& job) {
     const OwnedRows<C::kOwnsKeys> owned(params, job, job.first + own_row);
+    StepDropout<C> dropout(p, job, job.first + own_row);
     Accumulator<kColumns> da = {}, db = {};
     float sums[2] = {};
     int left = uniform(job.tiles.count);
@@ -77,17 +105,19 @@ FA_DEVICE void consume_masked(const BackwardParams& params, typename C::Storage&
       // The zero keeps the descriptors from staying in registers.
       const int own = own_row + (opaque(left) >> 31);
       Accumulator<kStreamed> scores, grads;
-      start_product<T, kDim>(scores, rows(tiles.a[0], own), rows(tiles.x[x.wait()]));
+      // Loads from shared memory are slow during the products.
+      const Step step = tiles.steps[x.wait()];
+      const auto lse = owned.lse(tiles.lse[x.stage()]);
+      order_memory();
+      start_product<T, kDim>(scores, rows(tiles.a[0], own), rows(tiles.x[x.stage()]));
       start_product<T, kDim>(grads, rows(tiles.b[0], own), rows(tiles.y[y.wait()]));
-      const Step step = tiles.steps[x.stage()];
       masks.expect(step, [&] {
         const int row = job.first + own_row + warpgroup_row(0);
         return RowPair{row, row + 8};
       });
-      const KeptBits kept = draw_dropout<C>(p, job, job.first + own_row, step);
+      dropout.draw(step);
       const auto take_weights = [&](float scale) {
         scale = masks.apply(scores, scale);
-        const auto lse = owned.lse(tiles.lse[x.stage()]);
         mask_and_exponentiate(scores, scale, owned.mask, step.first, lse);
         if constexpr (!C::kOwnsKeys) {
           if (kHas<C, kBias>) scores.each([&](float& weight, int r, int) { sums[r] += weight; });
@@ -104,7 +134,7 @@ FA_DEVICE void consume_masked(const BackwardParams& params, typename C::Storage&
         a.release();
         b.release();
       }
-      if constexpr (kModified) kept.drop(p, grads);
+      dropout.drop(grads, step);
       owned.subtract_delta(grads, tiles.minus_delta[y.stage()],
                            kModified ? p.modifiers.dropout_gain : 1);
       if constexpr (!C::kOwnsKeys) y.release();
@@ -116,7 +146,7 @@ FA_DEVICE void consume_masked(const BackwardParams& params, typename C::Storage&
       grads.each([&](float& gradient, int r, int c) { gradient *= scores(r, c); });
       auto ds = to_operand<T>(grads);
       if constexpr (C::kOwnsKeys) {
-        if constexpr (kModified) kept.drop(p, scores);
+        dropout.drop(scores, step);
         fence_registers(ds);
         start_adding<T, kStreamed>(db, to_operand<T>(scores),
                                    columns(tiles.y[y.stage()], own_column / 64));
@@ -180,6 +210,9 @@ struct MaskedBackward : MaskedTiling<V, OwnsKeys> {
 static const bool kAdded = ThisUnit::each([]<class V>(V) {
   instantiate(backward<MaskedBackward<V, false>>);
   instantiate(backward<MaskedBackward<V, true>>);
+  if constexpr (V::kHeadDim <= 128 && !V::kFeatures) {
+    instantiate(backward<BackwardKeys<With<V, kBlockMask>, true>>);
+  }
 });
 
 }  // namespace fa::hopper

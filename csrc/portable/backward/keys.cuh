@@ -18,7 +18,7 @@
 #include "portable/mma.cuh"
 #include "portable/tiles.h"
 #include "shared/instances.cuh"
-#include "shared/schedule.cuh"
+#include "shared/query_parts.cuh"
 
 namespace fa::portable {
 
@@ -139,9 +139,11 @@ __global__ __launch_bounds__(C::kThreads) void backward_keys(
   const Sequence s = find_sequence<kNoCache>(p, work.sequence);
   if (work.first >= s.k.length) return;
   const Range keys{work.first, work.first + C::kKeys}, inside = Band(p, s).queries_of_all(keys);
-  const int first_head = work.head * params.members, kv_head = p.group.divide(first_head);
+  const StreamedQueries<kQueries> streamed(params, work, s, C::kKeys);
+  if (streamed.idle) return;
+  const int first_head = streamed.first_head, kv_head = p.group.divide(first_head);
   const PaddedSpan padded(p.queries, s.index, s.q);
-  QuerySteps<C> next(params, s, first_head, keys);
+  QuerySteps<C> next(params, s, streamed, work.first);
   InFlight<kThreads, typename C::QueryTile> q, dout;
   // Past the last step, it loads zeros.
   const auto fetch_next = [&](int stage) {

@@ -3,6 +3,7 @@
 
 #include "shared/block_mask.cuh"
 #include "shared/instances.cuh"
+#include "shared/query_parts.cuh"
 
 namespace fa::portable {
 
@@ -10,11 +11,12 @@ namespace fa::portable {
 template <int Queries>
 class BandQueries {
  public:
-  FA_DEVICE BandQueries(const BackwardParams& params, const Sequence& s, int first_head, Range keys)
-      : params_(params), first_head_(first_head) {
-    const TileRange tiles = TileRange::covering<Queries>(Band(params.pass, s).queries_of(keys));
+  FA_DEVICE BandQueries(const BackwardParams& params, const Sequence&,
+                        const StreamedQueries<Queries>& streamed, int)
+      : params_(params), first_head_(streamed.first_head) {
+    const TileRange tiles = TileRange::covering<Queries>(streamed.positions);
     begin_ = tiles.begin;
-    step_ = {tiles.begin + (tiles.count - 1) * Queries, first_head, kWholeBlock};
+    step_ = {tiles.begin + (tiles.count - 1) * Queries, first_head_, kWholeBlock};
   }
 
   FA_DEVICE bool done() const { return step_.first < begin_; }
@@ -37,13 +39,14 @@ class BandQueries {
 template <int Queries>
 class ListedQueries {
  public:
-  FA_DEVICE ListedQueries(const BackwardParams& params, const Sequence& s, int first_head,
-                          Range keys)
+  FA_DEVICE ListedQueries(const BackwardParams& params, const Sequence& s,
+                          const StreamedQueries<Queries>& streamed, int first_key)
       : params_(params),
         s_(s),
-        keys_(keys),
-        last_head_(first_head + params.members - 1),
-        walk_(walk_of(first_head)) {
+        first_key_(first_key),
+        positions_(streamed.positions),
+        last_head_(streamed.first_head + params.members - 1),
+        walk_(walk_of(streamed.first_head)) {
     pass_finished_heads();
   }
 
@@ -58,8 +61,7 @@ class ListedQueries {
  private:
   FA_DEVICE TileWalk<Queries> walk_of(int head) const {
     const BlockMask& mask = params_.masks.blocks;
-    return {mask, mask.by_key, s_.index,
-            head, keys_.begin, Band(params_.pass, s_).queries_of(keys_)};
+    return {mask, mask.by_key, s_.index, head, first_key_, positions_};
   }
 
   FA_DEVICE void pass_finished_heads() {
@@ -68,7 +70,8 @@ class ListedQueries {
 
   const BackwardParams& params_;
   const Sequence& s_;
-  const Range keys_;
+  const int first_key_;
+  const Range positions_;
   const int last_head_;
   TileWalk<Queries> walk_;
 };
