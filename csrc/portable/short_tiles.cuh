@@ -6,7 +6,11 @@
 
 namespace fa::portable {
 
-// Calls Kernel<Variant, rows>::add() for each tile. Size 32 is compiled with size 64.
+// Size 32 is compiled with size 64.
+template <class V>
+using Narrow = Variant<V::kFamily, typename V::Element, 32, 32, 0>;
+
+// Calls Kernel<Variant, rows>::add() for each tile.
 template <template <class, int> class Kernel, class V>
 void add_short_kernels() {
   if constexpr (has_short_tiles(V::kHeadDim) && !kHas<V, kModifiers>) {
@@ -14,8 +18,7 @@ void add_short_kernels() {
     Kernel<V, 32>::add();
     Kernel<V, 64>::add();
     if constexpr (V::kHeadDim == 64) {
-      using Narrow = Variant<V::kFamily, typename V::Element, 32, 32, 0>;
-      add_short_kernels<Kernel, With<Narrow, V::kFeatures>>();
+      add_short_kernels<Kernel, With<Narrow<V>, V::kFeatures>>();
     }
   }
 }

@@ -16,6 +16,8 @@ constexpr ForwardTile forward_tile(int dim, Room room, bool modifiers) {
   // Turing's registers also hold a tile in flight.
   if (room == Room::kTuring)
     return {.queries = 128, .keys = 64, .warps = dim <= 64 && !modifiers ? 4 : 8};
+  // At size 32 the softmax is the limit, and few registers let a third block share the SM.
+  if (dim <= 32) return {.queries = 128, .keys = 64, .warps = 4};
   // With 32 rows a warp, each load of K and V feeds two products.
   if (dim <= 64) return {.queries = 128, .keys = 96, .warps = 4, .tail = 32};
   if (dim <= 128) return {.queries = 128, .keys = 64, .warps = 4};
@@ -84,6 +86,9 @@ constexpr BackwardTile backward_tile(int dim, Room room) {
       {.queries = 64, .keys = 64, .warps = 8, .down = {.scores = 4, .dkv = 4, .dq = 2}},    // 192
       {.queries = 64, .keys = 64, .warps = 8, .down = {.scores = 4, .dkv = 2, .dq = 2}},    // 256
   };
+  // Two such blocks share an SM.
+  if (dim <= 32)
+    return {.queries = 64, .keys = 128, .warps = 4, .down = {.scores = 2, .dkv = 4, .dq = 4}};
   const int index = (dim > 64) + (dim > 96) + (dim > 128) + (dim > 192);
   return room == Room::kTuring  ? kTuring[index]
          : room == Room::kSmall ? kSmall[index]

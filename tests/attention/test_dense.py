@@ -37,6 +37,13 @@ def test_head_sizes(on, dim, dtype):
     compare(make(on, dim=dim, dtype=dtype), causal=dtype is torch.float16)
 
 
+@pytest.mark.parametrize("options", sampled([{}, {"causal": True}, {"window_size": (70, 9)}], {}))
+@pytest.mark.parametrize("dim", sampled([16, 32], 32))
+def test_narrow_heads_beyond_short_lengths(on, dim, options):
+    compare(make(on, 270, dim=dim), **options)
+    assert on.family != "portable" or all("_d32_" in kernel.name for kernel in on.kernels)
+
+
 OPTIONS = {
     "causal": {"causal": True},
     "window": {"window_size": (70, 9)},

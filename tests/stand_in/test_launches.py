@@ -88,7 +88,7 @@ def check_plan(outcome, gpu):
     if call["family"] == PORTABLE_99K:
         assert max(launch.shared_bytes for launch in outcome.launches) <= 99 * 1024
     if gpu.sm == 90 and call["family"] == AUTO and not only_portable_serves(call):
-        assert outcome.family == "hopper" or re.search("decode|short", outcome.kernel)
+        assert outcome.family == "hopper" or re.search("decode|short|_d32_", outcome.kernel)
     for launch in outcome.launches:
         if "hopper" in launch.kernel and "transpose" not in launch.kernel:
             assert launch.blocks <= max(gpu.multiprocessors - call["sm_margin"], 1)

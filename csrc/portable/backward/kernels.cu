@@ -15,6 +15,9 @@ static const bool kAdded = ThisUnit::each([]<class V>(V) {
     static_assert(sizeof(typename Small::Storage) <= kSmallSharedBytes, "A small tile fits 99 KB.");
     instantiate(backward_keys<Small>);
     instantiate(backward_keys<BackwardKeys<V, Room::kLarge>>);
+    if constexpr (V::kHeadDim == 64 && !V::kFeatures) {
+      instantiate(backward_keys<BackwardKeys<Narrow<V>, Room::kSmall>>);
+    }
   }
   // One dQ kernel is enough: the variant with the most features serves plain scores too.
   if constexpr (V::kFeatures == ThisUnit::kFeatures) {

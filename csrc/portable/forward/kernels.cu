@@ -22,6 +22,9 @@ static const bool kAdded = ThisUnit::each([]<class V>(V) {
     if constexpr (sizeof(typename Large::Storage) > kSmallSharedBytes) {
       instantiate(forward<Forward<V, Room::kSmall>>);
     }
+    if constexpr (V::kHeadDim == 64 && !V::kFeatures) {
+      instantiate(forward<Forward<Narrow<V>, Room::kLarge>>);
+    }
     if constexpr (!V::kFeatures && std::has_single_bit(unsigned{V::kHeadDim})) {
       instantiate(forward<Forward<OverFp8Cache<V>, Room::kSmall>>);
     }
