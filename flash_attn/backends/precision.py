@@ -1,6 +1,6 @@
 """Whether a forward pass may be rounded to 8 bits.
 
-Each launch asks. So remembered calls, compiled graphs and saved programs hold no answer.
+Compiled graphs and saved programs hold no answer, and a change forgets every remembered call.
 """
 
 from functools import cache

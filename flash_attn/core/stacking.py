@@ -16,8 +16,29 @@ class Stacking(NamedTuple):
     """
 
     sources: tuple[Tensor, ...]
-    # None if they are the sources' transposes, as in PyTorch's layout. So are the gradients then.
-    unstack: Callable[..., Sequence[Tensor]] | None
+    unstack: Callable[..., Sequence[Tensor]]
+
+
+class View(NamedTuple):
+    """How a request's tensor comes from the caller's, which has four axes."""
+
+    transposes: bool  # first swap the heads with the rows
+    shape: tuple[int, ...]
+
+    def of(self, given: Tensor) -> Tensor:
+        """A copy only if the strides are no longer those of the call."""
+        return (given.transpose(1, 2) if self.transposes else given).reshape(self.shape)
+
+    def back(self, result: Tensor, given: Tensor) -> Tensor:
+        """A contiguous result in the shape of the caller's tensor."""
+        if not self.transposes:
+            return result.view(given.shape)
+        return result.view(given.transpose(1, 2).shape).transpose(1, 2)
+
+
+def start_alike(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+    """Whether each starts where its counterpart does, as a view would and a copy would not."""
+    return [x.data_ptr() for x in tensors] == [x.data_ptr() for x in others]
 
 
 def stacked_kv(q: Tensor, kv: Tensor) -> tuple[Sequence[Tensor], Stacking]:

@@ -50,6 +50,9 @@ current_stream: Callable[[int], int] = _private(
 in_autocast: Callable[[], bool] = _private("torch._C", "_is_any_autocast_enabled", _maybe)
 in_dispatch_mode: Callable[[], int] = _private("torch._C", "_len_torch_dispatch_stack", _maybe)
 in_functorch: Callable[[], bool] = _private("torch._C", "_are_functorch_transforms_active", _maybe)
+in_deterministic_mode: Callable[[], bool] = _private(
+    "torch._C", "_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
 in_jit_trace: Callable[[], bool] = _private("torch._C", "_is_tracing", torch.jit.is_tracing)
 
 # A library for one operator, which a later `torch.library.custom_op` of that name replaces. With

@@ -31,7 +31,7 @@ def attend(request: Request, wants_lse: bool = True, stacking: Stacking | None =
 def infer(request: Request, wants_lse: bool = True, stacking: Stacking | None = None) -> Results:
     """`attend` outside autocast. If it appends to a cache, its backward pass raises an error."""
     if request.dropout and request.rng_state is None:
-        _draw_rng_state(request)
+        request.rng_state = draw_rng_state(request.q)
     if type(request.softcap) is not float or not (
         (request.scale is None or type(request.scale) is float)
         and request.alibi_slopes is request.q_descale is request.k_descale is None
@@ -70,9 +70,9 @@ def _through_dispatcher(request: Request) -> Results:
     return results
 
 
-def _draw_rng_state(request: Request) -> None:
+def draw_rng_state(q: Tensor) -> Tensor:
     """Drawn on the device, it follows `manual_seed` and checkpointing, and each graph replay."""
-    request.rng_state = torch.randint(2**32, (2,), device=request.q.device)
+    return torch.randint(2**32, (2,), device=q.device)
 
 
 def _autocast(request: Request) -> bool:

@@ -1,6 +1,6 @@
 """The one gradient rule, for eager calls and for the operators."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,18 +10,19 @@ from torch import Tensor
 from flash_attn.backends import selection
 from flash_attn.core.recording import is_learnt
 from flash_attn.core.request import Backprop, Request, backprop_tensors
-from flash_attn.core.stacking import Stacking
-from flash_attn.core.torch_compat import bare_apply, below_autograd
+from flash_attn.core.stacking import Stacking, View, start_alike
+from flash_attn.core.torch_compat import bare_apply, below_autograd, in_deterministic_mode
 from flash_attn.dispatch import execute, operators, usual_names
 from flash_attn.dispatch.higher_derivatives import FirstDerivatives, refuse_tangents
 from flash_attn.dispatch.missing_gradients import guard_options
-from flash_attn.dispatch.repeats import Form
+from flash_attn.dispatch.repeats import Form, KnownBackward, Repeat
 from flash_attn.dispatch.schemas import Operator
 from flash_attn.dispatch.tracing import in_any_mode, is_traced
 
 Forward = Callable[[Request], tuple[Tensor, Tensor, Form | None]]
 
 _Gradients = tuple[Tensor | None, ...]
+_stride = Tensor.stride
 
 
 def needs_gradient(request: Request) -> bool:
@@ -81,11 +82,10 @@ class _Attention(torch.autograd.Function):
         ctx.form = form = form or Form(request)
         # Checkpointing and offloading see only saved tensors, so ctx keeps no others.
         ctx.save_for_backward(out, lse, *form.tensors_of(request))
-        ctx.stacking, ctx.heads_first = None, False
+        ctx.stacks = None
         if stacking is not None:
-            ctx.heads_first = stacking.unstack is None
-            if not ctx.heads_first:
-                ctx.stacking = [source.shape for source in stacking.sources], stacking.unstack
+            ctx.stacks = tuple([source.shape for source in stacking.sources])
+            ctx.unstack = stacking.unstack
         if not wants_lse:
             return out
         ctx.set_materialize_grads(False)
@@ -94,69 +94,108 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> _Gradients:
         saved = ctx.saved_tensors
-        if not torch.is_grad_enabled():
+        if torch.is_grad_enabled():  # the caller asked for `create_graph`
+            with torch.no_grad():
+                gradients = _gradients(ctx, saved, dout, dlse)
+            # `out` leads back to every input.
+            return None, *FirstDerivatives.apply(gradients, saved[0], dout, dlse)
+        if dlse is not None or type(dout) is not Tensor or in_any_mode():
             return None, *_gradients(ctx, saved, dout, dlse)
-        with torch.no_grad():  # the caller asked for `create_graph`
-            gradients = _gradients(ctx, saved, dout, dlse)
-        # `out` leads back to every input.
-        return None, *FirstDerivatives.apply(gradients, saved[0], dout, dlse)
+        # The form fixes every shape and dtype. Hooks on saved tensors may have changed the strides.
+        key = (
+            selection.epoch, in_deterministic_mode(), ctx.needs_input_grad, ctx.stacks,
+            dout.stride(), *map(_stride, saved),
+        )  # fmt: skip
+        if (known := ctx.form.backwards.get(key)) is not None:
+            replay, allocators, unstack, absent = known
+            out, lse, *tensors = saved
+            if unstack is None:
+                new_dq, new_dk, new_dv = allocators
+                gradients = dq, dk, dv = new_dq(tensors[0]), new_dk(tensors[1]), new_dv(tensors[2])
+            else:
+                gradients = tuple([new(x) for new, x in zip(allocators, tensors, strict=False)])
+                dq, dk, dv = unstack(*gradients)
+            delta = torch.empty_like(lse)
+            if replay((*tensors, out, lse, dout, None, dq, dk, dv, None, None, delta)):
+                return None, *gradients, *absent
+        return None, *_gradients(ctx, saved, dout, None, key)
 
 
-_eager_apply = bare_apply(_Attention)
+class _Repeated(_Attention):
+    """A known call on the caller's own tensors, which spares the views and their autograd nodes."""
+
+    @staticmethod
+    def forward(  # type: ignore[override]
+        ctx: Any, call: tuple[Repeat, Sequence[Tensor]], q: Tensor, _k: Tensor, _v: Tensor
+    ) -> Tensor:
+        known, tensors = call
+        assert known.new_lse is not None
+        out, lse, form = known.new_out(q), known.new_lse(q), known.form
+        if not known.replay((*tensors, out, lse)):
+            written, lse, _ = execute.run_forward(form.with_tensors(_viewed(form, tensors)))
+            form.views[3].of(out).copy_(written)
+        ctx.form, ctx.stacks = form, None
+        ctx.save_for_backward(out, lse, *tensors)
+        return out
+
+
+_eager_apply, _repeated_apply = bare_apply(_Attention), bare_apply(_Repeated)
+
+
+def record_repeat(known: Repeat, tensors: Sequence[Tensor]) -> Tensor:
+    """`record` for a form with views. Only q, k and v, which come first, get gradients."""
+    out: Tensor = _repeated_apply((known, tensors), tensors[0], tensors[1], tensors[2])
+    return out
+
+
+def _viewed(form: Form, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The request's tensors."""
+    qkv = [view.of(x) for view, x in zip(form.views[:3], tensors, strict=False)]
+    return [*qkv, *tensors[len(qkv) :]]
 
 
 def _gradients(
-    ctx: Any, saved: Sequence[Tensor], dout: Tensor | None, dlse: Tensor | None
+    ctx: Any,
+    saved: Sequence[Tensor],
+    dout: Tensor | None,
+    dlse: Tensor | None,
+    key: Hashable = None,
 ) -> _Gradients:
-    """Those of `_Attention`'s tensors."""
-    out, lse, *tensors = saved
+    """Those of the node's tensors. With a `key`, the pass is remembered if it can be."""
+    form, (out, lse, *tensors) = ctx.form, saved
     dout = torch.zeros_like(out) if dout is None else dout
-    gradients: tuple[Any, ...]
-    if ctx.stacking is None:
-        gradients = dq, dk, dv = (
-            torch.empty_like(tensors[0], memory_format=torch.contiguous_format),
-            torch.empty_like(tensors[1], memory_format=torch.contiguous_format),
-            torch.empty_like(tensors[2], memory_format=torch.contiguous_format),
-        )
-        if ctx.heads_first:
-            gradients = dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2)
+    request = form.with_tensors(_viewed(form, tensors))
+    qkv, given = (request.q, request.k, request.v), (*tensors[:3], out, dout)
+    if form.views:
+        out, dout = form.views[3].of(out), form.views[3].of(dout)
+    gradients: tuple[Tensor, ...]
+    if ctx.stacks is None:
+        gradients = tuple(torch.empty_like(x, memory_format=torch.contiguous_format) for x in qkv)
+        dq, dk, dv = gradients
     else:
-        shapes, unstack = ctx.stacking
-        gradients = tuple(map(out.new_empty, shapes))
-        dq, dk, dv = unstack(*gradients)
+        gradients = tuple(map(out.new_empty, ctx.stacks))
+        dq, dk, dv = ctx.unstack(*gradients)
 
-    # The forward pass's form fixes every shape and dtype, so a repeated backward pass needs only
-    # this key. Hooks on saved tensors may have changed their strides.
-    form, key = ctx.form, None
     extras = ctx.needs_input_grad[1 + len(gradients) :]  # of the sinks, the bias and qv
-    has_extras = True in extras or form.has_qv
-    if extras and not has_extras:
-        gradients += (None,) * len(extras)
-    if dlse is None and not has_extras and type(dout) is Tensor and not in_any_mode():
-        modes = selection.epoch, torch.are_deterministic_algorithms_enabled()
-        key = modes, dout.stride(), dq.stride(), dk.stride(), *map(Tensor.stride, saved)
-        if (replay := form.backward_replays.get(key)) and replay(
-            (*tensors, out, lse, dout, None, dq, dk, dv, None, None, torch.empty_like(lse))
-        ):
-            return gradients
-
-    request = form.with_tensors(tensors)
     sinks, bias, qv = request.sinks, request.bias, request.qv
-    dbias = bias.new_empty(bias.shape) if bias is not None and extras[1] else None
+    dbias = bias.new_empty(bias.shape) if bias is not None and extras and extras[1] else None
     dqv = None if qv is None else qv.new_empty(qv.shape)
     backprop = Backprop(out, lse, dout, dlse, dq, dk, dv, dbias, dqv)
-    if key is not None and _is_plain(request, backprop):
-        backprop.is_new, backprop.wants_delta = ctx.stacking is None, False
-        if replay := execute.run_backward(request, backprop)[1]:
-            form.backward_replays[key] = replay
-        elif ctx.heads_first:  # the gradients may have other memory now
-            return dq.transpose(1, 2), dk.transpose(1, 2), dv.transpose(1, 2), *gradients[3:]
-        return gradients
-    delta = backward(request, backprop)
-    if not has_extras:
-        return gradients
-    # Autograd gives each gradient its input's dtype.
-    return *gradients, None if sinks is None else sinks_gradient(sinks, lse, delta), dbias, dqv
+    replay, others = None, (None,) * len(extras)
+    if key is not None and True not in extras and qv is None and _is_plain(request, backprop):
+        backprop.is_new, backprop.wants_delta = ctx.stacks is None, False
+        replay = execute.run_backward(request, backprop)[1]
+    else:
+        delta = backward(request, backprop)
+        if extras:  # autograd gives each gradient its input's dtype
+            others = sinks_gradient(sinks, lse, delta) if extras[0] else None, dbias, dqv
+    if form.views:
+        gradients = tuple(map(View.back, form.views, gradients, tensors))
+    if replay and start_alike(given, (*qkv, out, dout)):
+        allocators = tuple(map(execute.allocator, tensors, gradients))
+        unstack = None if ctx.stacks is None else ctx.unstack
+        form.backwards[key] = KnownBackward(replay, allocators, unstack, others)
+    return *gradients, *others
 
 
 def sinks_gradient(sinks: Tensor, lse: Tensor, delta: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ is remembered; any other is converted and then looked up again.
 
 from collections.abc import Sequence
 from functools import partial
-from operator import is_
+from operator import is_, methodcaller
 from typing import Any
 
 import torch
@@ -27,8 +27,9 @@ from flash_attn.core.request import (
     options_of,
     tensors_of,
 )
+from flash_attn.core.torch_compat import in_deterministic_mode
 from flash_attn.dispatch import repeats
-from flash_attn.dispatch.repeats import Form, Repeat
+from flash_attn.dispatch.repeats import Allocator, Form, Repeat
 
 _FP8 = torch.float8_e4m3fn
 _PLAIN_TYPES = frozenset({int, float, bool, type(None)})
@@ -41,14 +42,12 @@ def forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Tensor | 
 
 def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, Form | None]:
     """The same, and the call's form if it was remembered."""
-    if request.deterministic or torch.are_deterministic_algorithms_enabled():
+    if request.deterministic or in_deterministic_mode():
         request.splits = 1  # which asks for batch invariance
     signature, known = repeats.look_up(request, wants_lse)
     if known is not None:
-        if known.like_q:
-            out, lse = empty_like(request.q), None
-        else:
-            out, lse = _new_results(request, known.sizes, wants_lse)
+        out = known.new_out(request.q)
+        lse = known.new_lse and known.new_lse(request.q)
         if known.replay(known.form.tensors_of(request) + (out, lse)):  # noqa: RUF005 (it is faster)
             return out, lse, known.form
 
@@ -59,19 +58,25 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
     with torch.no_grad():
         out, lse = _new_results(request, sizes, wants_lse)
         if replay := _backend(request, sizes).forward(request, sizes, out, lse):
-            only_out = lse is None and request.seqused_q is None  # and nothing to zero in it
-            like_q = only_out and repeats.layouts(out) == repeats.layouts(request.q)
-            repeats.remember(signature, request, sizes, replay, like_q)
+            q, is_partial = request.q, request.seqused_q is not None
+            outs = allocator(q, out, 0 if is_partial else None)
+            blind = request.blind_lse if is_partial else None
+            lses = None if lse is None else allocator(q, lse, blind)
+            repeats.remember(signature, request, Repeat(sizes, Form(request), replay, outs, lses))
     return out, lse, None
 
 
-def repeat_forward(known: Repeat, request: Request) -> tuple[Tensor, Any, Form | None]:
-    """`run_forward` for a caller that knows the call. Of `request`, only the tensors count."""
-    out, lse = new_out(request, known.sizes), new_lse(request, known.sizes)
-    tensors = known.form.tensors_of(request)
-    if not known.replay((*tensors, out, lse)):
-        out, lse, _ = run_forward(known.form.with_tensors(tensors))
-    return out, lse, known.form
+def allocator(given: Tensor, result: Tensor, fill: float | None = None) -> Allocator:
+    """The quickest way from a tensor like `given` to one like `result`, which has no gaps.
+
+    With `fill`, it must be contiguous.
+    """
+    typed = {} if result.dtype is given.dtype else {"dtype": result.dtype}
+    if fill is not None:
+        return methodcaller("new_full", tuple(result.shape), fill, **typed)
+    if not typed and result.shape == given.shape and result.stride() == given.stride():
+        return empty_like
+    return methodcaller("new_empty_strided", tuple(result.shape), result.stride(), **typed)
 
 
 def backward(request: Request, backprop: Backprop) -> Tensor:
@@ -81,7 +86,7 @@ def backward(request: Request, backprop: Backprop) -> Tensor:
 
 def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay | None]:
     """The same, and the replay that served these very operands, zeroing included."""
-    if torch.are_deterministic_algorithms_enabled():
+    if in_deterministic_mode():
         request.deterministic = True
     own = backprop_tensors(backprop)
     signature, known = repeats.look_up(request, repeats.layouts(*own))
@@ -100,7 +105,7 @@ def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay |
         return backward(request, backprop), None
     delta = _new_delta(request, backprop)
     if replay := _backend(request, sizes).backward(request, sizes, backprop, delta):
-        repeats.remember(signature, request, sizes, replay)
+        repeats.remember(signature, request, Repeat(sizes, Form(request), replay, empty_like, None))
     return delta, None
 
 

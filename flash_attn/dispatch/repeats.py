@@ -4,31 +4,42 @@ A model makes the same call in each layer and each step, with only the addresses
 decoding the keys also grow with each step, so their length and strides can be changed too.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from flash_attn.backends import selection
 from flash_attn.backends.interface import Replay
 from flash_attn.core.request import OPTION_FIELDS, TENSOR_FIELDS, Request, Sizes, options_of
+from flash_attn.core.stacking import View
 
 Signature = tuple[Hashable, ...]
+Allocator = Callable[[Tensor], Tensor]  # makes a result, given the input that it belongs to
+
+
+class KnownBackward(NamedTuple):
+    """A backward pass that autograd has made before."""
+
+    replay: Replay
+    allocators: tuple[Allocator, ...]  # for the gradients of q, k and v, or of their stacks
+    unstack: Callable[..., Sequence[Tensor]] | None
+    absent: tuple[None, ...]  # the gradients of the other inputs
 
 
 class Form:
-    """A request without its tensors."""
+    """A request without its tensors. `views` are of q, k, v and out, if the caller's differ."""
 
-    __slots__ = ("_fields", "_options", "backward_replays", "has_qv", "tensors_of")
+    __slots__ = ("_fields", "_options", "backwards", "tensors_of", "views")
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, views: Sequence[View] = ()) -> None:
         self._fields = [name for name in TENSOR_FIELDS if getattr(request, name) is not None]
         self._options = options_of(request)
         self.tensors_of = attrgetter(*self._fields)  # those that are not None, from q, k and v on
-        self.has_qv = request.qv is not None
-        self.backward_replays: dict[Hashable, Replay] = {}  # for autograd
+        self.views = views
+        self.backwards: dict[Hashable, KnownBackward] = {}
 
     def with_tensors(self, tensors: Iterable[Tensor]) -> Request:
         """The request again, given what `tensors_of` took from it."""
@@ -51,10 +62,11 @@ class Stretchable(Protocol):
 class Repeat:
     """All the work that two calls of one signature share."""
 
-    sizes: Sizes  # for allocating the results; its key lengths may be another call's
+    sizes: Sizes  # its key lengths may be another call's
     form: Form
     replay: Replay
-    like_q: bool  # the only result is laid out as q, which is the quickest to allocate
+    new_out: Allocator
+    new_lse: Allocator | None
 
 
 CAPACITY = 1024
@@ -111,7 +123,7 @@ def _with_other_keys(signature: Any) -> Repeat | None:
         or (stretched := replay.stretched(rows, signature[-2], signature[-1])) is None
     ):
         return None
-    return _keep(signature, Repeat(sizes, known.form, stretched, known.like_q))
+    return _keep(signature, Repeat(sizes, known.form, stretched, known.new_out, None))
 
 
 def layouts(*tensors: Tensor | None) -> Signature:
@@ -122,13 +134,11 @@ def layouts(*tensors: Tensor | None) -> Signature:
     return result
 
 
-def remember(
-    signature: Signature, request: Request, sizes: Sizes, replay: Replay, like_q: bool = False
-) -> None:
+def remember(signature: Signature, request: Request, repeat: Repeat) -> None:
     """The signature must hold nothing that can change in place, such as a scale in a tensor."""
     if not signature:
         return
-    repeat = _keep(signature, Repeat(sizes, Form(request), replay, like_q))
+    replay = _keep(signature, repeat).replay
     is_inference = signature[0] is False  # no LSE, so no backward pass shares the form
     if is_inference and _keys_have_any_length(request) and isinstance(replay, Stretchable):
         if len(_stretchable) >= CAPACITY:

@@ -65,7 +65,11 @@ def may_serve(family, kernel, test):
 
 def poison_results(patch):
     """Results start as NaN, so an element that no kernel writes cannot be right by chance."""
-    new_out, new_delta = execute.new_out, execute._new_delta
+    new_out, new_delta, allocator = execute.new_out, execute._new_delta, execute.allocator
+
+    def poisoning_allocator(given, result, fill=None):  # for a remembered call
+        new = allocator(given, result, fill)
+        return new if fill is not None else lambda x: new(x).fill_(math.nan)
 
     def poisoned_delta(request, backprop):
         for gradient in (backprop.dq, backprop.dk, backprop.dv, backprop.dbias, backprop.dqv):
@@ -74,9 +78,8 @@ def poison_results(patch):
         return new_delta(request, backprop)
 
     patch.setattr(execute, "new_out", lambda *call: new_out(*call).fill_(math.nan))
-    patch.setattr(
-        execute, "empty_like", lambda x, **how: torch.full_like(x, math.nan, **how)
-    )  # for a remembered call
+    patch.setattr(execute, "empty_like", lambda x, **how: torch.full_like(x, math.nan, **how))
+    patch.setattr(execute, "allocator", poisoning_allocator)
     patch.setattr(execute, "_new_delta", poisoned_delta)
 
 

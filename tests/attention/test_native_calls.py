@@ -135,40 +135,6 @@ def test_repeated_call_follows_addresses_and_stream(mock, monkeypatch):
     assert torch.equal(call(shifted, k, v)[0], q)
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_a_call_in_pytorchs_layout_is_repeated_without_a_request(mock, masked, monkeypatch):
-    def call():
-        q, (k, v) = randn(2, 1, 4, 16).transpose(1, 2), randn(2, 2, 2, 7, 16)
-        mask = randn(2, 1, 1, 7) > 0 if masked else None
-        out = flash_attn.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
-        assert out.shape == q.shape
-        rows_first = {"k": k.transpose(1, 2), "v": v.transpose(1, 2)}
-        mock.saw(**rows_first, **{"q.data": q.data_ptr(), "out.data": out.data_ptr()})
-        mock.saw(**{"bias.data": mask.data_ptr() if masked else 0})
-        return q, k, v, mask, out
-
-    _kept = call(), call()
-    monkeypatch.setattr("flash_attn.api.pytorch.heads_first.Request", None)
-    call()
-
-
-def test_later_layers_of_transformers_repeat_the_first_ones_launch(mock, monkeypatch):
-    library = pytest.importorskip("transformers")
-    name, padding = flash_attn.register_with_transformers(), torch.tensor([[0, 1, 1], [1, 1, 1]])
-    describe, layer = library.AttentionMaskInterface()[name], library.AttentionInterface()[name]
-    mask = describe(batch_size=2, q_length=1, kv_length=3, q_offset=2, attention_mask=padding)
-
-    def call(**options):
-        q, (k, v) = randn(2, 4, 1, 16), randn(2, 2, 2, 3, 16)
-        out, _ = layer(torch.nn.Module(), q, k, v, mask, position_ids=padding, **options)
-        mock.saw(k=k.transpose(1, 2), v=v.transpose(1, 2), out=out, leftpad_k=mask.leftpad)
-        mock.saw(softcap=options.get("softcap", 0), window_right=0)
-
-    call(), call(softcap=5.0)
-    monkeypatch.setattr("flash_attn.api.transformers.attention.Request", None)
-    call(), call(softcap=5.0)
-
-
 def test_keys_that_grow_need_no_new_checks(mock):
     q = randn(2, 1, 4, 16)
     flash_attn.flash_attn_func(q, *randn(2, 2, 5, 2, 16))

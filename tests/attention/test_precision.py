@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import flash_attn
 from flash_attn import flash_attn_func, use_precision
-from flash_attn.backends import precision, selection
+from flash_attn.backends import selection
+from flash_attn.backends.native import calls
 from flash_attn.flash_attn_interface import _flash_attn_forward
 from tests.attention.test_native_calls import ints, library, mock, randn  # noqa: F401
 
@@ -18,8 +19,13 @@ from tests.attention.test_native_calls import ints, library, mock, randn  # noqa
 @pytest.fixture
 def answers(mock, monkeypatch):  # noqa: F811
     """What each forward launch was told."""
-    given, ask = [], precision.allows_int8
-    monkeypatch.setattr(precision, "allows_int8", lambda: given.append(ask()) or given[-1])
+    given, launch = [], mock.library.fa_forward
+
+    def watched(struct, *workspace):
+        given.append(bool(memoryview(struct).cast("q")[calls.ALLOW_INT8_WORD]))
+        return launch(struct, *workspace)
+
+    monkeypatch.setattr(mock.library, "fa_forward", watched)
     return given
 
 

@@ -172,14 +172,34 @@ def test_a_mask_for_each_window_is_expanded_only_while_that_is_cheap(on, tokens,
 
 @pytest.mark.leaves_hopper
 @pytest.mark.parametrize("keys", [40, 90], ids=["square", "cut keys"])
+@pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("rows_first", [False, True])
-def test_a_repeated_training_call_follows_its_tensors(on, rows_first, keys):
+def test_a_repeated_training_call_follows_its_tensors(on, rows_first, masked, keys):
     def randn(rows, offset):
         x = on.randn(2 * 3 * rows * 64 + offset)[offset:]
         return x.view(2, rows, 3, 64).transpose(1, 2) if rows_first else x.view(2, 3, rows, 64)
 
-    for offset in (0, 0, 0, 1, 0):  # the kernels cannot address the fourth
-        compare(randn(40, offset), randn(keys, 0), randn(keys, 0), is_causal=True, scale=0.2)
+    for offset in (0, 0, 0, 0, 0, 1, 0):  # the kernels cannot address one
+        mask = [on.randn(2, 1, 40, keys) > -1] if masked else []
+        qkv = randn(40, offset), randn(keys, 0), randn(keys, 0)
+        compare(*qkv, *mask, is_causal=not masked, scale=0.2)
+
+
+@pytest.mark.leaves_hopper
+def test_a_repeated_call_drops_what_the_first_did_after_the_same_seed(on):
+    *qkv, dout = (x.transpose(1, 2) for x in on.randn(4, 2, 40, 3, 64))
+    qkv = [x.requires_grad_() for x in qkv]
+
+    def step(seed):
+        torch.manual_seed(seed)
+        out = ours(*qkv, dropout_p=0.3)
+        return out, *torch.autograd.grad(out, qkv, dout)
+
+    first = step(0)
+    for seed in (1, 2, 3, 4):
+        assert not torch.equal(step(seed)[0], first[0])
+    for name, got, wanted in zip(("out", "q", "k", "v"), step(0), first, strict=True):
+        assert_gradient_close(got, wanted.double(), name)
 
 
 @pytest.mark.leaves_hopper

@@ -125,9 +125,11 @@ def _our_attention(
     enable_gqa: bool,
 ) -> Tensor | None:
     """None leaves the call to PyTorch, which serves it or says what is wrong."""
-    call = q, k, v, mask, dropout, is_causal, scale, enable_gqa
-    known = signature(*call)
-    if known and (out := _shortcuts.run(known, q, k, v, mask)) is not None:
+    options = dropout, is_causal, scale, enable_gqa
+    tensors = (q, k, v) if mask is None else (q, k, v, mask)
+    known = signature(q, k, v, mask, options)
+    shortcut = known and _shortcuts.get(known)
+    if shortcut and (out := shortcut(tensors)) is not None:
         return out
     if not _is_ours(q, k, v, mask, dropout):
         return None
@@ -141,10 +143,9 @@ def _our_attention(
         return FLASH_FORWARD(q, k, v, 0.0, is_causal, scale=scale)[0]
     if in_ring:
         return None
+    remember = partial(_shortcuts.remember, known, tensors) if known else None
     try:
-        return attend_heads_first(
-            *call, partial(_shortcuts.remember, known, q, k) if known else None
-        )
+        return attend_heads_first(q, k, v, mask, *options, remember)
     except Problem:
         return None
 

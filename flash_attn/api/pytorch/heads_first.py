@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flash_attn.core.optional_tensors import check_broadcast
 from flash_attn.core.request import Request
-from flash_attn.core.stacking import Stacking
+from flash_attn.core.stacking import start_alike
 from flash_attn.dispatch.attend import attend
 from flash_attn.dispatch.dtensor import is_dtensor
 from flash_attn_dist.errors import Problem
@@ -27,7 +27,7 @@ def attend_heads_first(
 ) -> Tensor:
     """`scaled_dot_product_attention` on our kernels. A contiguous query has a contiguous result.
 
-    `remember` gets the request and the result if the call took one launch and no copy.
+    `remember` gets the request and the result if that was written in place, by one call.
     """
     is_usual = _have_common_axes(query, key, value, enable_gqa)
     q, k, v = (query, key, value) if is_usual else _with_common_axes(query, key, value, enable_gqa)
@@ -45,13 +45,9 @@ def attend_heads_first(
         out = out.reshape(shape)
     if query.is_contiguous():  # callers `view` either layout
         out = out.contiguous()
-    if remember and is_usual and _starts_as(out, written) and _starts_as(request.bias, mask):
+    if remember and is_usual and start_alike([out], [written]):
         remember(request, out)
     return out
-
-
-def _starts_as(tensor: Tensor | None, other: Tensor | None) -> bool:
-    return tensor is None or other is None or tensor.data_ptr() == other.data_ptr()
 
 
 def _have_common_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
@@ -148,7 +144,7 @@ def _attend(
         right = queries - k.shape[2]
     request = Request(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, -1, right)
     request.dropout, request.bias = dropout_p, mask
-    return request, attend(request, False, Stacking((q, k, v), None))[0].transpose(1, 2)
+    return request, attend(request, False)[0].transpose(1, 2)
 
 
 def _heads_are_sequences(q: Tensor, k: Tensor, v: Tensor) -> bool:

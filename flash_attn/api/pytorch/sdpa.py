@@ -44,13 +44,15 @@ def scaled_dot_product_attention(
     # `context_parallel` replaces PyTorch's function with one that makes DTensors of the shards.
     in_ring = (is_replaced() or is_dtensor(query)) and in_context_parallel()
     if not in_ring:
-        call = query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
-        known = signature(*call)
-        if known and (out := _shortcuts.run(known, query, key, value, attn_mask)) is not None:
+        options = dropout_p, is_causal, scale, enable_gqa
+        tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
+        known = signature(query, key, value, attn_mask, options)
+        shortcut = known and _shortcuts.get(known)
+        if shortcut and (out := shortcut(tensors)) is not None:
             return out
         if is_served(query, key, value, attn_mask, dropout_p):
-            remember = partial(_shortcuts.remember, known, query, key) if known else None
-            return attend_heads_first(*call, remember)
+            remember = partial(_shortcuts.remember, known, tensors) if known else None
+            return attend_heads_first(query, key, value, attn_mask, *options, remember)
 
     if enable_gqa and not query.is_nested:  # torch 2.4 lacks this argument
         key, value = repeat_heads(key, query.shape[-3]), repeat_heads(value, query.shape[-3])

@@ -3,9 +3,10 @@
 In a small model the decisions take longer than the launch, which needs only the tensors' addresses.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,18 +14,27 @@ from torch import Tensor
 from flash_attn.backends import selection
 from flash_attn.backends.interface import Replay
 from flash_attn.core.request import Request
-from flash_attn.core.stacking import Stacking
+from flash_attn.core.stacking import View, start_alike
+from flash_attn.core.torch_compat import in_deterministic_mode
 from flash_attn.dispatch import autograd, execute, repeats
+from flash_attn.dispatch.attend import draw_rng_state
+from flash_attn.dispatch.missing_gradients import caches_with_learnt_rows
 from flash_attn.dispatch.tracing import in_any_mode
 
-_PLAIN_TYPES = frozenset({int, float, bool, str, type(None)})  # which cannot change in place
+# From q, k, v and the call's other tensors, in the order of a request's fields, to the output.
+# It returns None, having done nothing, if it cannot serve them.
+Shortcut = Callable[[tuple[Tensor, ...]], Tensor | None]
+
+_are_plain = frozenset({int, float, bool, str, type(None)}).issuperset  # none can change in place
 
 
-def signature(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: Any) -> Hashable:
+def signature(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: tuple[Any, ...]
+) -> Hashable:
     """Everything about a call but its addresses. None if it needs more than a launch."""
     if in_any_mode() or not type(q) is type(k) is type(v) is Tensor or q.is_nested:
         return None
-    if not _PLAIN_TYPES.issuperset(map(type, options)):
+    if not _are_plain(map(type, options)):
         return None
     if mask is not None and (type(mask) is not Tensor or mask.requires_grad):
         return None
@@ -32,65 +42,60 @@ def signature(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: An
         q.shape, q.stride(), q.dtype, q.get_device(), q.is_cuda,
         k.shape, k.stride(), k.dtype, k.get_device(),
         v.shape, v.stride(), v.dtype, v.get_device(),
-        mask is None or repeats.layouts(mask), options,
-        (q.requires_grad or k.requires_grad or v.requires_grad) and torch.is_grad_enabled(),
-        selection.epoch, torch.are_deterministic_algorithms_enabled(),
+        mask is None or (mask.shape, mask.stride(), mask.dtype, mask.get_device()), options,
+        torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad),
+        selection.epoch, in_deterministic_mode(),
     )  # fmt: skip
 
 
-class _Inference(NamedTuple):
-    replay: Replay
-    lengths: tuple[Tensor, ...]
-    out_layout: tuple[torch.Size, tuple[int, ...]] | None  # None if q's, which is quicker to make
-
-
-class _Training(NamedTuple):
-    forward: autograd.Forward
-    used: Tensor | None
-    leftpad: Tensor | None
-
-
-class Shortcuts:
-    """Calls that have run before, by signature. It keeps their tensors of lengths."""
+class Shortcuts(dict[Hashable, Shortcut]):
+    """Calls that have run before, by signature. It keeps none of their tensors."""
 
     def __init__(self, heads_first_output: bool = True) -> None:
         self._heads_first_output = heads_first_output
-        self._known: dict[Hashable, _Inference | _Training] = {}
 
-    def run(
-        self, call: Hashable, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None
-    ) -> Tensor | None:
-        """The output, if the call is known and its addresses suit the kernels."""
-        if (known := self._known.get(call)) is None:
-            return None
-        if isinstance(known, _Training):
-            request = Request(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
-            request.seqused_k, request.leftpad_k = known.used, known.leftpad
-            out = autograd.record(request, False, Stacking((q, k, v), None), known.forward)[0]
-            return out.transpose(1, 2) if self._heads_first_output else out
-        replay, lengths, layout = known
-        out = torch.empty_like(q) if layout is None else q.new_empty_strided(*layout)
-        others = lengths if mask is None else (*lengths, mask)
-        return out if replay((q, k, v, *others, out, None)) else None
-
-    def remember(self, call: Hashable, q: Tensor, k: Tensor, request: Request, out: Tensor) -> None:
-        """`request` has just run, on views that start where the call's tensors and `out` do."""
+    def remember(
+        self, call: Hashable, tensors: Sequence[Tensor], request: Request, out: Tensor
+    ) -> None:
+        """`request` has just run for these tensors, and has written to where `out` starts."""
         trains = out.requires_grad  # it then has an LSE
-        if request.dropout or (repeat := repeats.look_up(request, trains)[1]) is None:
+        known = repeats.look_up(request, trains)[1]
+        if known is None or (request.dropout and not trains):  # `_infer` could waste a seed
             return
-        if len(self._known) >= repeats.CAPACITY:
-            self._known.clear()
-        used, leftpad, layout = request.seqused_k, request.leftpad_k, (out.shape, out.stride())
-        if not trains:
-            lengths = tuple(x for x in (used, leftpad) if x is not None)
-            self._known[call] = _Inference(
-                repeat.replay, lengths, None if layout == (q.shape, q.stride()) else layout
-            )
-        elif request.bias is None and self._only_transposes(q, k, request, out):
-            self._known[call] = _Training(partial(execute.repeat_forward, repeat), used, leftpad)
+        operands = [x for x in known.form.tensors_of(request) if x is not request.rng_state]
+        if not start_alike(operands, tensors):
+            return
+        new_out = execute.allocator(tensors[0], out)
+        shortcut: Shortcut = partial(_infer, known.replay, new_out)
+        if trains:
+            if (views := self._views(tensors, request, out)) is None:
+                return
+            known = replace(known, form=repeats.Form(request, views), new_out=new_out)
+            shortcut = partial(_train, known, bool(request.dropout))
+        if len(self) >= repeats.CAPACITY:
+            self.clear()
+        self[call] = shortcut
 
-    def _only_transposes(self, q: Tensor, k: Tensor, request: Request, out: Tensor) -> bool:
-        """Whether no tensor was also cut, expanded or reshaped."""
-        views = request.q.transpose(1, 2).shape, request.k.transpose(1, 2).shape
-        written = out.transpose(1, 2) if self._heads_first_output else out
-        return views == (q.shape, k.shape) and written.is_contiguous()
+    def _views(self, tensors: Sequence[Tensor], r: Request, out: Tensor) -> list[View] | None:
+        """None if a tensor was also cut or expanded."""
+        pairs = list(zip((r.q, r.k, r.v), tensors, strict=False))
+        if any(view.numel() != given.numel() for view, given in pairs):
+            return None
+        transposes = r.q.ndim == 3 or len(r.q) == len(tensors[0])  # else each head is a sequence
+        of_out = View(transposes and self._heads_first_output, (*r.q.shape[:-1], out.shape[-1]))
+        return [*(View(transposes, view.shape) for view, _ in pairs), of_out]
+
+
+def _infer(
+    replay: Replay, new_out: repeats.Allocator, tensors: tuple[Tensor, ...]
+) -> Tensor | None:
+    out = new_out(tensors[0])
+    return out if replay((*tensors, out, None)) else None
+
+
+def _train(known: repeats.Repeat, drops: bool, tensors: tuple[Tensor, ...]) -> Tensor | None:
+    if caches_with_learnt_rows:
+        return None
+    if drops:
+        tensors = *tensors[:3], draw_rng_state(tensors[0]), *tensors[3:]
+    return autograd.record_repeat(known, tensors)

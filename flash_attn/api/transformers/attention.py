@@ -1,6 +1,7 @@
 """The attention function that transformers calls in every layer, and the ways to make its call."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -18,12 +19,13 @@ from flash_attn.api.transformers.chosen import Chosen, chosen_keys
 from flash_attn.api.transformers.mask import Band, Mask
 from flash_attn.core.arguments import set_sequences
 from flash_attn.core.request import Request
-from flash_attn.core.stacking import Stacking
 from flash_attn.core.torch_compat import in_autocast, in_context_parallel
 from flash_attn.dispatch.attend import attend
+from flash_attn.dispatch.repeats import layouts
 from flash_attn_dist.errors import Problem
 
-_without_mask = Shortcuts(heads_first_output=False)
+_shortcuts = Shortcuts(heads_first_output=False)
+_NO_OPTIONS = {*arguments.HARMLESS, "cu_seq_lens_q", "cu_seq_lens_k"}
 
 
 def attention(
@@ -39,13 +41,10 @@ def attention(
     """From (batch, heads, seqlen, dim) to (batch, seqlen, heads, dim), as eager attention."""
     if in_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
-    shortcuts, known = _shortcuts_for(attention_mask), None
-    if shortcuts is not None:
-        options = [x for item in given.items() if item[0] not in arguments.HARMLESS for x in item]
-        flag = getattr(module, "is_causal", None) if attention_mask is None else None
-        known = signature(query, key, value, None, dropout, scaling, flag, *options)
-        if known and (out := shortcuts.run(known, query, key, value)) is not None:
-            return out, None
+    known, tensors = _repeatable(module, query, key, value, attention_mask, dropout, scaling, given)
+    shortcut = known and _shortcuts.get(known)
+    if shortcut and (out := shortcut(tensors)) is not None:
+        return out, None
 
     if query.shape[0] < key.shape[0]:  # learnt queries that the whole batch shares
         query = query.expand(key.shape[0], -1, -1, -1)
@@ -63,24 +62,55 @@ def attention(
         return _by_pytorch(call, mask), None
     if (chosen := chosen_keys(call)) is not None:
         return _by_indices(call, chosen), None
-    if (offsets := call.offsets) is not None:
-        return _packed(call, *offsets) if call.has_only_band else _by_dense_mask(call), None
-    if not call.is_described:
+    offsets = call.offsets
+    if not (call.is_described if offsets is None else call.has_only_band):
         return _by_dense_mask(call), None
-    if isinstance(attention_mask, Mask) and attention_mask.keep is not None:
+    if offsets is not None:
+        out = _run(call, request := _packed(call, *offsets)).unflatten(0, query.shape[:3:2])
+    elif isinstance(attention_mask, Mask) and attention_mask.keep is not None:
         return _with_padding_mask(call, attention_mask), None
-    out = _run(call, request := _by_lengths(call))
-    if known and shortcuts is not None:
-        shortcuts.remember(known, call.q, call.k, request, out)
+    else:
+        out = _run(call, request := _by_lengths(call))
+    if known:
+        _shortcuts.remember(known, tensors, request, out)
     return out, None
 
 
-def _shortcuts_for(mask: Tensor | None) -> Shortcuts | None:
+def _repeatable(
+    module: Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    scale: float | None,
+    given: dict[str, Any],
+) -> tuple[Hashable, tuple[Tensor, ...]]:
+    """The call's signature, or None if it has no shortcut, and the tensors that one would take."""
     if torch.compiler.is_compiling() or is_replaced():
-        return None
-    if isinstance(mask, Mask):
-        return None if mask.exposed else mask.shortcuts
-    return _without_mask if mask is None else None
+        return None, ()
+    if mask is None:
+        kind, lengths = bool(getattr(module, "is_causal", False)), ()
+    elif type(mask) is Mask and not mask.exposed:
+        mask.repeatable = kind, lengths = mask.repeatable or _kind_and_lengths(mask)
+    else:
+        return None, ()
+    options, ignored = [dropout, scale], arguments.HARMLESS
+    if type(given.get("cu_seq_lens_q")) is type(given.get("cu_seq_lens_k")) is Tensor:
+        lengths, ignored = (given["cu_seq_lens_q"], given["cu_seq_lens_k"]), _NO_OPTIONS
+        kind = kind, layouts(*lengths)
+    for item in given.items():
+        if item[0] not in ignored:
+            options += item
+    known = signature(q, k, v, None, tuple(options))
+    return known and (known, kind), (q, k, v, *lengths)
+
+
+def _kind_and_lengths(mask: Mask) -> tuple[Hashable, tuple[Tensor, ...]]:
+    """Masks of one kind differ only in the values of their lengths."""
+    lengths = mask.offsets, mask.offsets, mask.used, mask.leftpad
+    kind = mask.shape, mask.device, mask.band, layouts(*lengths, mask.keep, mask.chosen)
+    return kind, tuple(x for x in lengths if x is not None)
 
 
 def _by_lengths(call: Call) -> Request:
@@ -108,19 +138,19 @@ def _by_indices(call: Call, chosen: Chosen) -> Tensor:
     return out.masked_fill(chosen.spoiled.any(1)[..., None, None], math.nan)
 
 
-def _packed(call: Call, offsets_q: Tensor, offsets_k: Tensor) -> Tensor:
+def _packed(call: Call, offsets_q: Tensor, offsets_k: Tensor) -> Request:
     """The offsets run over the rows of the whole batch."""
-    request, (batch, heads, queries, _) = _request(call, call.band, None), call.q.shape
+    request = _request(call, call.band, None)
     request.q, request.k, request.v = (x.flatten(0, 1) for x in (request.q, request.k, request.v))
     longest_q, longest_k = call.given.get("max_length_q"), call.given.get("max_length_k")
     set_sequences(
         request,
         offsets_q.to(call.q.device),
         offsets_k.to(call.q.device),
-        queries if longest_q is None else longest_q,
+        call.q.shape[2] if longest_q is None else longest_q,
         call.k.shape[2] if longest_k is None else longest_k,
     )
-    return _run(call, request).view(batch, queries, heads, call.v.shape[-1])
+    return request
 
 
 def _by_dense_mask(call: Call) -> Tensor:
@@ -153,8 +183,7 @@ def _request(call: Call, band: Band, bias: Tensor | None) -> Request:
 
 def _run(call: Call, request: Request) -> Tensor:
     sinks = call.given.get("sinks")  # one logit for each query: (batch, heads, queries, 1)
-    stacking = Stacking((call.q, call.k, call.v), None) if request.q.ndim == 4 else None
-    out, lse = attend(request, sinks is not None, stacking)
+    out, lse = attend(request, sinks is not None)
     if sinks is None:
         return out
     logits = sinks[..., 0].movedim(1, -1).reshape(out.shape[:-1])

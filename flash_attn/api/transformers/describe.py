@@ -1,5 +1,6 @@
 """The mask function: turns what transformers knows of a mask into a `Mask`, once for all layers."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,7 +72,9 @@ def _describe(
     if attention_mask.ndim != 2 or attention_mask.shape[0] != batch_size:
         return None
 
-    keep = attention_mask.bool()[:, kv_offset : kv_offset + kv_length]
+    keep = attention_mask.bool()
+    if kv_offset or keep.shape[1] > kv_length:
+        keep = keep[:, kv_offset : kv_offset + kv_length]
     if keep.shape[1] < kv_length:
         keep = pad(keep, (0, kv_length - keep.shape[1]))
     # Where these allow a mask to be skipped, transformers' own mask function reads the padding too.
@@ -92,13 +95,13 @@ def _offsets(documents: Tensor) -> Tensor:
     return pad(starts.flatten().nonzero().flatten().int(), (0, 1), value=starts.numel())
 
 
-def _extents(keep: Tensor, filled: Tensor | None) -> Tensor:
-    """(3, batch): the first of each sequence's real keys, the end of the last, and their number."""
+def _extents(keep: Tensor, filled: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The first of each sequence's real keys, the end of the last, and their number."""
     place = torch.arange(1, keep.shape[1] + 1, device=keep.device, dtype=torch.int32)
     if filled is not None:
         keep = keep & (place <= filled[:, None])
     start = keep.max(1).indices.int()
-    return torch.stack((start, (keep * place).amax(1), keep.sum(1, dtype=torch.int32)))
+    return start, (keep * place).amax(1), keep.sum(1, dtype=torch.int32)
 
 
 def _masked(keep: Tensor, filled: Tensor | None) -> dict[str, Tensor]:
@@ -110,21 +113,20 @@ def _after_reading(
     band: Band, keep: Tensor, filled: Tensor | None, is_square: bool
 ) -> _Description | None:
     """One call, by lengths unless the padding has holes or lies on both sides of a band."""
-    extents = _extents(keep, filled)
-    if filled is None:
-        starts, ends, counts = extents.tolist()
-        limit = keep.shape[1]
-    else:
-        starts, ends, counts, (limit, *_) = torch.cat((extents, filled[None])).tolist()
-    has_holes = sum(ends) - sum(starts) != sum(counts)
+    # One launch would take the host as long as this copy, and the search needs eight.
+    limit = keep.shape[1] if filled is None else int(filled[0])
+    rows = [row.tobytes() for row in keep.cpu().numpy()[:, :limit]]
+    starts, ends = [max(row.find(1), 0) for row in rows], [row.rfind(1) + 1 for row in rows]
+    has_holes = any(row.find(0, a, b) >= 0 for row, a, b in zip(rows, starts, ends, strict=True))
     on_left, on_right = any(starts), min(ends, default=limit) < limit
     # A band's diagonal ends at the last key in use, unless it starts at the top left.
     top_left = on_right and band != Band()
     if has_holes or (top_left and (on_left or not is_square)):
         return None if band.chunk and on_left else (band, _masked(keep, filled))
-    parts = {"leftpad": extents[0]} if on_left else {}
+    lengths = partial(torch.tensor, dtype=torch.int32, device=keep.device)
+    parts = {"leftpad": lengths(starts)} if on_left else {}
     if on_right or filled is not None:
-        parts["used"] = extents[1]
+        parts["used"] = lengths(ends)
     return band._replace(top_left=top_left), parts
 
 
@@ -134,7 +136,7 @@ def _without_reading(
     """Two calls, of which the device chooses one for each sequence."""
     if band.chunk:
         return None
-    start, end, count = _extents(keep, filled).unbind()
+    start, end, count = _extents(keep, filled)
     limit = torch.full_like(end, keep.shape[1]) if filled is None else filled
     regular = end - start == count
     top_left = is_square and band != Band()  # as in training, whose padding is on the right

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flash_attn.api.pytorch.shortcuts import Shortcuts
 from flash_attn.core.torch_compat import aliases_argument, new_wrapper
 
 _aten = torch.ops.aten
@@ -63,7 +62,7 @@ class Mask(Tensor):
     chosen: Tensor | None
     # Gains the float mask once anything could have written to it. The description is then void.
     exposed: list[Tensor]
-    shortcuts: Shortcuts  # for the layers after the first
+    repeatable: Any  # what `attention.py` has worked out for the layers after the first
 
     __torch_function__ = torch.nn.Parameter.__torch_function__  # which is none
 
@@ -87,7 +86,7 @@ class Mask(Tensor):
         parts: dict[str, Tensor],
     ) -> None:
         self.band, self.exposed = Band(*band), []
-        self.shortcuts = Shortcuts(heads_first_output=False)
+        self.repeatable = None
         for name in _PARTS:
             setattr(self, name, parts.get(name))
 

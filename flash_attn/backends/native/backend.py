@@ -116,6 +116,7 @@ class _Launcher:
         self._library = loader.library_for(device)
         self._entry = getattr(self._library, f"fa_{direction}")
         self._workspace_bytes = c_int64(0)  # most calls need none, so the first try has none
+        self._may_round = direction == "forward" and precision.requested_precision() == "int8"
 
     def stretched(
         self, rows: int, k_strides: tuple[int, ...], v_strides: tuple[int, ...]
@@ -129,7 +130,7 @@ class _Launcher:
         words = self._call.fill(template or self._call.words, operands)
         if words is None:
             return False
-        if self._direction == "forward" and precision.allows_int8():
+        if self._may_round and precision.allows_int8():
             words[calls.ALLOW_INT8_WORD] = 1
         struct = words.tobytes()  # which ctypes passes fastest; its links still lead into `words`
         size = self._workspace_bytes

@@ -103,17 +103,28 @@ def test_attention_sees_what_eager_attention_does(ours, on):
                 assert_gradient_close(got.grad, right.grad, f"{name} of {seed}, {mask}")
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_later_layers_repeat_the_first(ours, on, side):
-    keep = padding_of(side, 3, 70, random.Random(0)).to(on.device)
-    given = {"batch_size": 3, "q_length": 70, "kv_length": 70, "attention_mask": keep}
-    given |= {"mask_function": masking.sliding_window_causal_mask_function(30), "device": on.device}
-    mask = ours.mask(**given)
-    for trains, scale in [(True, 0.1)] * 4 + [(False, 0.1)] * 3 + [(True, 0.2)]:
+@pytest.mark.parametrize("form", ["left", "right", "documents", "offsets"])
+def test_later_layers_and_steps_repeat_the_first(ours, on, form):
+    """Each call has a mask of its own, with other lengths."""
+    for seed, (trains, scale) in enumerate([(True, 0.1)] * 5 + [(False, 0.1)] * 3 + [(True, 0.2)]):
+        function, options = masking.sliding_window_causal_mask_function(30), {}
+        given = {"batch_size": 3, "q_length": 70, "kv_length": 70, "device": on.device}
+        if form in ("left", "right"):
+            given["attention_mask"] = padding_of(form, 3, 70, random.Random(seed)).to(on.device)
+        mask = ours.mask(**given, mask_function=function)
+        if form in ("documents", "offsets"):
+            documents = (torch.arange(70, device=on.device) > 20 + seed).long().expand(3, -1)
+            function = masking.and_masks(function, masking.packed_sequence_mask_function(documents))
+            packed = ours.mask(**given, mask_function=function)
+            if form == "documents":
+                mask = packed
+            else:
+                options = dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), packed.offsets)
+        given["mask_function"] = function
         qkv = [x.requires_grad_(trains) for x in on.randn(3, 3, 70, 2, 64)]
         exact = [x.detach().double().requires_grad_() for x in qkv]
         out, _ = ours.attention(
-            torch.nn.Module(), *(x.transpose(1, 2) for x in qkv), mask, 0.0, scale
+            torch.nn.Module(), *(x.transpose(1, 2) for x in qkv), mask, 0.0, scale, **options
         )
         wanted, _ = attention(
             *exact, softmax_scale=scale, attn_bias=masking.eager_mask(**given) == 0
