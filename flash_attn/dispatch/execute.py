@@ -89,7 +89,8 @@ def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay |
     if in_deterministic_mode():
         request.deterministic = True
     own = backprop_tensors(backprop)
-    signature, known = repeats.look_up(request, repeats.layouts(*own))
+    variant = repeats.layouts(*own), backprop.is_new, backprop.wants_delta
+    signature, known = repeats.look_up(request, variant)
     if known is not None:
         delta = _new_delta(request, backprop)
         if known.replay((*known.form.tensors_of(request), *own, delta)):

@@ -91,7 +91,7 @@ def dense_inputs(on, queries=130, keys=130, batch=2):
 )
 def test_dense_calls(on, queries, options):
     call = partial(flash_attn_func, **options, return_attn_probs=True)
-    for _ in range(2):  # the second is remembered
+    for _ in range(4):  # the later ones are remembered
         assert_same_training(dense_inputs(on, queries), call, partial(attention, **options))
     assert_all_by_cudnn(on, "dense")
 
@@ -121,13 +121,14 @@ def test_any_strides_share_no_wrong_plan(on, layout):
 def test_a_stacked_gradient_is_filled(on):
     call = partial(flash_attn_qkvpacked_func, causal=True, return_attn_probs=True)
     inputs = {"qkv": on.randn(2, 130, 3, 2, 64)}
-    assert_same_training(inputs, call, lambda qkv: attention(*qkv.unbind(2), causal=True))
+    for _ in range(4):
+        assert_same_training(inputs, call, lambda qkv: attention(*qkv.unbind(2), causal=True))
     assert_all_by_cudnn(on, "dense")
 
 
 @pytest.mark.parametrize("is_contiguous", [False, True])
 def test_pytorchs_layout(on, is_contiguous):
-    for learns in (False, False, True, True):
+    for learns in (False, False, *[True] * 5):
         qkv = [on.randn(2, 130, 2, 64).transpose(1, 2) for _ in "qkv"]
         qkv = [(x.contiguous() if is_contiguous else x).requires_grad_(learns) for x in qkv]
         exact = [x.detach().double().requires_grad_() for x in qkv]
@@ -163,6 +164,19 @@ def test_results_are_not_copied(on):
     assert [x.data_ptr() for x in torch.autograd.grad(out, qkv, out)] == on.operators.results
 
 
+def test_a_callers_buffers_are_kept_after_the_same_pass_under_autograd(on):
+    qkv, dout = [x.requires_grad_() for x in dense_inputs(on).values()], on.randn(2, 130, 4, 64)
+    out, lse, _ = flash_attn_func(*qkv, return_attn_probs=True)
+    wanted = torch.autograd.grad(out, qkv, dout)
+    buffers = [torch.empty_like(x) for x in qkv]
+    views = [x[:] for x in buffers]
+    with torch.no_grad():
+        options = 0.0, None, False, -1, -1, 0.0, None, False
+        _flash_attn_backward(dout, *qkv, out, lse, *buffers, *options)
+    for got, right in zip(views, wanted, strict=True):
+        assert_gradient_close(got, right)
+
+
 def test_a_single_pass_fills_its_buffers_and_returns_delta(on):
     """As in ring attention: the output and the LSE cover more keys than the pass has."""
     q, k, v = dense_inputs(on, 130, 260).values()
@@ -170,20 +184,21 @@ def test_a_single_pass_fills_its_buffers_and_returns_delta(on):
     (out, lse), dout = attention(*exact), torch.randn_like(q)
     wanted = torch.autograd.grad(out, exact, dout)
     out, lse = out.detach().to(q.dtype), lse.detach().float()
-    dq, dk, dv = torch.empty_like(q), torch.empty_like(k)[:, :130], torch.empty_like(v[:, :130])
-    addresses = dq.data_ptr(), dv.data_ptr()
-    options = 0.0, None, False, -1, -1, 0.0, None, False
-    delta = _flash_attn_backward(dout, q, k[:, :130], v[:, :130], out, lse, dq, dk, dv, *options)
-    assert_gradient_close(dk, wanted[1][:, :130])
-    assert_gradient_close(dv, wanted[2][:, :130])
-    assert_close(delta, (dout.double() * out).sum(-1).mT, "delta")
-    assert addresses == (dq.data_ptr(), dv.data_ptr())
+    k, v, options = k[:, :130], v[:, :130], (0.0, None, False, -1, -1, 0.0, None, False)
+    for _ in range(2):
+        dq, dk, dv = torch.empty_like(q), k.new_empty(2, 260, 2, 64)[:, :130], torch.empty_like(v)
+        addresses = dq.data_ptr(), dv.data_ptr()
+        delta = _flash_attn_backward(dout, q, k, v, out, lse, dq, dk, dv, *options)
+        assert_gradient_close(dk, wanted[1][:, :130])
+        assert_gradient_close(dv, wanted[2][:, :130])
+        assert_close(delta, (dout.double() * out).sum(-1).mT, "delta")
+        assert addresses == (dq.data_ptr(), dv.data_ptr())
     assert_all_by_cudnn(on, "dense")
 
 
 def check_huge_scores(on, **options):
     """They are in the second sequence only, and each row's own key has all of its weight."""
-    for _ in range(2):
+    for _ in range(4):
         inputs = dense_inputs(on)
         inputs["k"][1] = torch.nn.functional.normalize(inputs["k"][1], dim=-1) * 1e5
         inputs["q"][1] = inputs["k"][1].repeat_interleave(2, 1)

@@ -1,5 +1,6 @@
 """Which calls go to cuDNN. Tensors without memory describe them."""
 
+import math
 import random
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import torch
 
 from flash_attn.backends.cudnn.choice import Way, choose
 from flash_attn.backends.cudnn.graphs import room_for
+from flash_attn.backends.cudnn.mending import rows_to_mend
 from flash_attn.core.checks import check
 from flash_attn.core.request import FIELDS, TENSOR_FIELDS, Request
 from flash_attn_dist.cudnn_versions import Versions
@@ -124,3 +126,12 @@ def test_packed_batches_share_a_few_graphs():
     assert len(set(rooms)) == 4
     for (sequences, rows), room in zip(batches, rooms, strict=True):
         assert sequences <= room[0] and rows <= room[1] < 2 * rows
+
+
+@pytest.mark.parametrize("length", [1, 255, 256, 257, 511, 512, 700])
+@pytest.mark.parametrize("value", [1e5, -1e5, math.nan])
+def test_one_bad_lse_anywhere_has_its_sequence_mended(length, value):
+    lse = torch.full((length + 1, 1, length), -3e4)
+    lse[:length, 0].fill_diagonal_(value)
+    rows = rows_to_mend(lse)
+    assert (rows[:length] > 2**30).all() and rows[length] == 0

@@ -7,7 +7,6 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from flash_attn.backends import record
 from flash_attn.backends.cudnn import dense, packed
 from flash_attn.backends.cudnn.choice import LEAST_ROWS, Direction, Way, choose
 from flash_attn.backends.cudnn.mending import Refused
@@ -60,12 +59,9 @@ class Cudnn:
         if way:
             run = dense.backward if way is Way.DENSE else packed.backward
             try:
-                run(self._mender, request, sizes, backprop, delta)
+                return run(self._mender, request, sizes, backprop, delta)
             except Refused as refusal:
                 self._give_up(request, "backward", refusal)
-            else:
-                record.note(record.Kernel("cudnn", "backward", f"cudnn_{way.value}_backward"))
-                return None
         return self._usual.backward(request, sizes, backprop, delta)
 
     def _choose(self, request: Request, sizes: Sizes, direction: Direction) -> Way | None:

@@ -5,6 +5,10 @@ caller's new tensors get that memory instead. It keeps a plan for the shapes and
 v alone. So every other tensor is always contiguous, as it is in PyTorch's own calls with such a q.
 """
 
+from collections.abc import Sequence
+from operator import is_
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -17,7 +21,8 @@ from flash_attn.backends.layout import ALIGNMENT
 from flash_attn.core import torch_compat
 from flash_attn.core.request import Backprop, Operands, Request, Sizes
 
-_KERNEL = record.Kernel("cudnn", "forward", "cudnn_dense_forward")
+_FORWARD = record.Kernel("cudnn", "forward", "cudnn_dense_forward")
+_BACKWARD = record.Kernel("cudnn", "backward", "cudnn_dense_backward")
 _Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
@@ -50,13 +55,13 @@ def forward(
         _take(out, result.transpose(1, 2))
         if lse is not None:
             _take(lse, own_lse)
-        record.note(_KERNEL)
+        record.note(_FORWARD)
         return own_lse.contiguous() if lse is None else lse
 
     with calling_cudnn():
         lse = attend(qkv, out, lse)
     mend = mending.mend_forward(native, request, sizes, rows_to_mend(lse), out, lse)
-    if mend is None or any(x is not y for x, y in zip(qkv, given, strict=True)):
+    if mend is None or not all(map(is_, qkv, given)):
         return None
 
     def replay(operands: Operands) -> bool:
@@ -73,19 +78,44 @@ def forward(
 
 def backward(
     native: Backend, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor
-) -> None:
-    mending.find_delta(native, request, sizes, backprop, delta)
-    qkv = map(addressable, (request.q, request.k, request.v))
-    tensors = (*qkv, compact(backprop.out), compact(backprop.dout))
-    is_causal = band_of(request, sizes)[1] == 0
-    with torch.no_grad():
-        q, k, v, out, dout = (x.as_strided(*_heads_first(x)) for x in tensors)
-        with calling_cudnn():
-            results = torch_compat.cudnn_backward(
-                dout, q, k, v, out, compact(backprop.lse), is_causal, sizes.scale
-            )
-        for target, result in zip((backprop.dq, backprop.dk, backprop.dv), results, strict=True):
-            (_take if backprop.is_new else Tensor.copy_)(target, result.transpose(1, 2))
-        rows = rows_to_mend(backprop.lse)
-    used = rows, rows.clamp(max=sizes.k_rows)
-    mending.mend_backward(native, request, sizes, used, backprop, delta)
+) -> Replay | None:
+    wants_delta, deliver = backprop.wants_delta, _take if backprop.is_new else Tensor.copy_
+    find_delta = (
+        mending.find_delta(native, request, sizes, backprop, delta) if wants_delta else None
+    )
+    given = request.q, request.k, request.v, backprop.out, backprop.dout, backprop.lse
+    inputs = [*map(addressable, given[:3]), *map(compact, given[3:])]
+    layouts = [_heads_first(tensor) for tensor in inputs[:5]]
+    is_causal, scale = band_of(request, sizes)[1] == 0, sizes.scale
+
+    def differentiate(inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        """Only the addresses of the inputs count. Returns the queries and the keys to mend."""
+        with torch.no_grad():
+            q, k, v, out, dout = (x.as_strided(*y) for x, y in zip(inputs, layouts, strict=False))
+            results = torch_compat.cudnn_backward(dout, q, k, v, out, inputs[5], is_causal, scale)
+            for target, result in zip(targets, results, strict=True):
+                deliver(target, result.transpose(1, 2))
+            rows = rows_to_mend(inputs[5])
+        record.note(_BACKWARD)
+        return rows, rows.clamp(max=sizes.k_rows)
+
+    with calling_cudnn():
+        used = differentiate(inputs, (backprop.dq, backprop.dk, backprop.dv))
+    mend = mending.mend_backward(native, request, sizes, used, backprop, delta)
+    if mend is None or not all(map(is_, inputs, given)):
+        return None
+
+    def replay(operands: Any) -> bool:
+        q, k, v, *others = operands
+        out, lse, dout, _, *targets = others[:7]
+        inputs = q, k, v, out, dout, lse
+        if any(x.data_ptr() % ALIGNMENT for x in (*inputs, *targets)):
+            return False
+        if find_delta:
+            with record.unrecorded():
+                find_delta((q, k, v, lse.new_zeros(sizes.batch, dtype=torch.int32), *others))
+        used = differentiate(inputs, targets)
+        with record.unrecorded():
+            return mend((q, k, v, *used, *others))
+
+    return None if wants_delta and find_delta is None else replay

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from flash_attn.backends import record
 from flash_attn.backends.interface import Backend, Replay
@@ -17,6 +18,7 @@ from flash_attn.backends.layout import ALIGNMENT
 from flash_attn.core.request import Backprop, Request, Sizes
 
 _HUGE = 2.0**15  # rounding a smaller maximum changes a weight by less than 16 bits do
+_PIECE = 256  # PyTorch reduces a row in one block, and takes 16 µs for one of 65,536 values
 
 
 class Refused(Exception):
@@ -36,7 +38,10 @@ def calling_cudnn() -> Iterator[None]:
 
 def rows_to_mend(lse: Tensor) -> Tensor:
     """Along the first axis: 0, or more than any length, as the bits of a huge float or NaN are."""
-    largest = torch.linalg.vector_norm(lse.flatten(1), torch.inf, dim=1)
+    rows = lse.flatten(1)
+    length = rows.shape[1]
+    pieces = rows.unfold(1, min(length, _PIECE + length % _PIECE), _PIECE)  # they may overlap
+    largest = vector_norm(vector_norm(pieces, torch.inf, dim=2), torch.inf, dim=1)
     return torch.nn.functional.hardshrink(largest, _HUGE).view(torch.int32)
 
 
@@ -55,20 +60,19 @@ def mend_backward(
     used: tuple[Tensor | None, Tensor],
     backprop: Backprop,
     delta: Tensor,
-) -> None:
+) -> Replay | None:
     """The same for so many queries and keys. A deterministic pass has no sum of dQ to clear."""
     part = replace(request, seqused_q=used[0], seqused_k=used[1], deterministic=True)
     with record.unrecorded():
-        native.backward(part, sizes, backprop, delta)
+        return native.backward(part, sizes, backprop, delta)
 
 
 def find_delta(
     native: Backend, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor
-) -> None:
+) -> Replay | None:
     """cuDNN keeps its own. A pass without keys makes it, and must come first, as it zeroes dq."""
-    if backprop.wants_delta:
-        no_keys = delta.new_zeros(sizes.batch, dtype=torch.int32)
-        mend_backward(native, request, sizes, (None, no_keys), backprop, delta)
+    no_keys = delta.new_zeros(sizes.batch, dtype=torch.int32)
+    return mend_backward(native, request, sizes, (None, no_keys), backprop, delta)
 
 
 def compact(tensor: Tensor) -> Tensor:

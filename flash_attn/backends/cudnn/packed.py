@@ -76,7 +76,8 @@ def forward(
 def backward(
     native: Backend, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor
 ) -> None:
-    mending.find_delta(native, request, sizes, backprop, delta)
+    if backprop.wants_delta:
+        mending.find_delta(native, request, sizes, backprop, delta)
     with torch.no_grad():
         by_row = backprop.lse.mT.clone(memory_format=torch.contiguous_format)[..., None]
         inputs = {name: getattr(request, name) for name in "qkv"}
@@ -91,4 +92,5 @@ def backward(
                 target.copy_(tensors[name])
         # The LSE of a row that sees no key is infinite.
         rows, keys = sequences.left_over(by_row.nan_to_num(0, 0, 0), sizes.batch)
+    record.note(record.Kernel("cudnn", "backward", "cudnn_packed_backward"))
     mending.mend_backward(native, request, sizes, (rows, keys), backprop, delta)
