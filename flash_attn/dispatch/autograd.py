@@ -181,7 +181,8 @@ def _gradients(
     dbias = bias.new_empty(bias.shape) if bias is not None and extras and extras[1] else None
     dqv = None if qv is None else qv.new_empty(qv.shape)
     backprop = Backprop(out, lse, dout, dlse, dq, dk, dv, dbias, dqv)
-    replay, others = None, (None,) * len(extras)
+    others: tuple[Any, ...] = (None,) * len(extras)
+    replay = None
     if key is not None and True not in extras and qv is None and _is_plain(request, backprop):
         backprop.is_new, backprop.wants_delta = ctx.stacks is None, False
         replay = execute.run_backward(request, backprop)[1]

@@ -106,7 +106,7 @@ def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay |
         return backward(request, backprop), None
     delta = _new_delta(request, backprop)
     if replay := _backend(request, sizes).backward(request, sizes, backprop, delta):
-        repeats.remember(signature, request, Repeat(sizes, Form(request), replay, empty_like, None))
+        repeats.remember(signature, request, Repeat(sizes, Form(request), replay))
     return delta, None
 
 

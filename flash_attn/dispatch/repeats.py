@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 
 from flash_attn.backends import selection
@@ -65,15 +66,19 @@ class Repeat:
     sizes: Sizes  # its key lengths may be another call's
     form: Form
     replay: Replay
-    new_out: Allocator
-    new_lse: Allocator | None
+    new_out: Allocator = torch.empty_like  # these two serve a forward pass
+    new_lse: Allocator | None = None
+
+
+class _Alike(dict[Hashable, Repeat]):
+    """Calls that differ only in the shapes and strides of k and v, by those."""
+
+    stretchable: tuple[Repeat, Stretchable] | None = None
 
 
 CAPACITY = 1024
-_repeats: dict[Signature, Repeat] = {}
-# By a signature without its last part, which is the shapes and strides of k and v.
-_stretchable: dict[Signature, tuple[Repeat, Stretchable]] = {}
-_WITHOUT_KEYS = slice(-4)
+_repeats: dict[Hashable, _Alike] = {}
+_size = 0
 
 
 def look_up(r: Request, variant: Hashable) -> tuple[Signature, Repeat | None]:
@@ -83,7 +88,7 @@ def look_up(r: Request, variant: Hashable) -> tuple[Signature, Repeat | None]:
     """
     q, k, v = r.q, r.k, r.v
     try:
-        signature: Signature = (
+        most = (
             variant, selection.epoch,
             q.shape, q.stride(), q.dtype, q.get_device(), q.is_cuda,
             k.dtype, k.get_device(), v.dtype, v.get_device(),
@@ -103,27 +108,30 @@ def look_up(r: Request, variant: Hashable) -> tuple[Signature, Repeat | None]:
             r.mask_by_query is r.mask_by_key is r.mask_runs is r.mask_bitmaps is None
             or layouts(r.mask_by_query, r.mask_by_key, r.mask_runs, r.mask_bitmaps),
             r.indices is None or layouts(r.indices),
-            k.shape, v.shape, k.stride(), v.stride(),
         )  # fmt: skip
-        return signature, _repeats.get(signature) or _with_other_keys(signature)
+        keys = k.shape, v.shape, k.stride(), v.stride()
+        if (alike := _repeats.get(most)) is None:
+            return (most, keys), None
+        return (most, keys), alike.get(keys) or _with_other_keys(alike, keys)
     except (AttributeError, TypeError):  # an argument of the wrong type, which the checks name
         return (), None
 
 
-def _with_other_keys(signature: Any) -> Repeat | None:
-    if (found := _stretchable.get(signature[_WITHOUT_KEYS])) is None:
+def _with_other_keys(alike: _Alike, keys: Any) -> Repeat | None:
+    if alike.stretchable is None:
         return None
-    known, replay = found
-    sizes, k_shape = known.sizes, signature[-4]
-    rows = k_shape[1] if len(k_shape) == 4 else 0
+    (known, replay), (k_shape, v_shape, k_strides, v_strides) = alike.stretchable, keys
+    sizes, rows = known.sizes, k_shape[1] if len(k_shape) == 4 else 0
     if (
         not rows
         or k_shape != (sizes.k_batches, rows, sizes.kv_heads, sizes.head_dim)
-        or signature[-3] != (sizes.k_batches, rows, sizes.kv_heads, sizes.value_dim)
-        or (stretched := replay.stretched(rows, signature[-2], signature[-1])) is None
+        or v_shape != (sizes.k_batches, rows, sizes.kv_heads, sizes.value_dim)
+        or (stretched := replay.stretched(rows, k_strides, v_strides)) is None
     ):
         return None
-    return _keep(signature, Repeat(sizes, known.form, stretched, known.new_out, None))
+    _make_room()
+    alike[keys] = repeat = Repeat(sizes, known.form, stretched, known.new_out)
+    return repeat
 
 
 def layouts(*tensors: Tensor | None) -> Signature:
@@ -138,12 +146,13 @@ def remember(signature: Signature, request: Request, repeat: Repeat) -> None:
     """The signature must hold nothing that can change in place, such as a scale in a tensor."""
     if not signature:
         return
-    replay = _keep(signature, repeat).replay
-    is_inference = signature[0] is False  # no LSE, so no backward pass shares the form
+    most: Any = signature[0]
+    _make_room()
+    alike, replay = _repeats.setdefault(most, _Alike()), repeat.replay
+    alike[signature[1]] = repeat
+    is_inference = most[0] is False  # no LSE, so no backward pass shares the form
     if is_inference and _keys_have_any_length(request) and isinstance(replay, Stretchable):
-        if len(_stretchable) >= CAPACITY:
-            _stretchable.clear()
-        _stretchable[signature[_WITHOUT_KEYS]] = repeat, replay
+        alike.stretchable = repeat, replay
 
 
 def _keys_have_any_length(r: Request) -> bool:
@@ -152,8 +161,9 @@ def _keys_have_any_length(r: Request) -> bool:
     return not r.max_seqlen_k and all(other is None for other in others)
 
 
-def _keep(signature: Signature, repeat: Repeat) -> Repeat:
-    if len(_repeats) >= CAPACITY:
+def _make_room() -> None:
+    global _size
+    _size += 1
+    if _size > CAPACITY:
         _repeats.clear()
-    _repeats[signature] = repeat
-    return repeat
+        _size = 1

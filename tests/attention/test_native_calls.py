@@ -145,6 +145,15 @@ def test_keys_that_grow_need_no_new_checks(mock):
         mock.saw(q=q, k=k, v=v, out=out, k_rows=length, max_k=length, q_rows=1)
 
 
+def test_keys_that_grow_without_end_fill_no_memory(mock, monkeypatch):
+    monkeypatch.setattr(repeats, "CAPACITY", 8)
+    q = randn(2, 1, 4, 16)
+    for length in range(1, 40):
+        flash_attn.flash_attn_func(q, *randn(2, 2, length, 2, 16))
+        mock.saw(k_rows=length)
+    assert sum(map(len, repeats._repeats.values())) <= 8
+
+
 @pytest.mark.parametrize(
     ("k", "v"),
     [

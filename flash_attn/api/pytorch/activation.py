@@ -128,7 +128,7 @@ def _our_attention(
     options = dropout, is_causal, scale, enable_gqa
     tensors = (q, k, v) if mask is None else (q, k, v, mask)
     known = signature(q, k, v, mask, options)
-    shortcut = known and _shortcuts.get(known)
+    shortcut = _shortcuts.get(known) if known else None
     if shortcut and (out := shortcut(tensors)) is not None:
         return out
     if not _is_ours(q, k, v, mask, dropout):

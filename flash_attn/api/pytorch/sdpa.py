@@ -47,7 +47,7 @@ def scaled_dot_product_attention(
         options = dropout_p, is_causal, scale, enable_gqa
         tensors = (query, key, value) if attn_mask is None else (query, key, value, attn_mask)
         known = signature(query, key, value, attn_mask, options)
-        shortcut = known and _shortcuts.get(known)
+        shortcut = _shortcuts.get(known) if known else None
         if shortcut and (out := shortcut(tensors)) is not None:
             return out
         if is_served(query, key, value, attn_mask, dropout_p):

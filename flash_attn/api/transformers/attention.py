@@ -42,7 +42,7 @@ def attention(
     if in_autocast():
         query, key, value = autocast(query), autocast(key), autocast(value)
     known, tensors = _repeatable(module, query, key, value, attention_mask, dropout, scaling, given)
-    shortcut = known and _shortcuts.get(known)
+    shortcut = _shortcuts.get(known) if known else None
     if shortcut and (out := shortcut(tensors)) is not None:
         return out, None
 
@@ -89,20 +89,23 @@ def _repeatable(
     """The call's signature, or None if it has no shortcut, and the tensors that one would take."""
     if torch.compiler.is_compiling() or is_replaced():
         return None, ()
+    kind: Hashable
+    lengths: tuple[Tensor, ...]
     if mask is None:
         kind, lengths = bool(getattr(module, "is_causal", False)), ()
     elif type(mask) is Mask and not mask.exposed:
         mask.repeatable = kind, lengths = mask.repeatable or _kind_and_lengths(mask)
     else:
         return None, ()
-    options, ignored = [dropout, scale], arguments.HARMLESS
+    ignored = arguments.HARMLESS
     if type(given.get("cu_seq_lens_q")) is type(given.get("cu_seq_lens_k")) is Tensor:
         lengths, ignored = (given["cu_seq_lens_q"], given["cu_seq_lens_k"]), _NO_OPTIONS
         kind = kind, layouts(*lengths)
+    options: tuple[Any, ...] = dropout, scale
     for item in given.items():
         if item[0] not in ignored:
             options += item
-    known = signature(q, k, v, None, tuple(options))
+    known = signature(q, k, v, None, options)
     return known and (known, kind), (q, k, v, *lengths)
 
 
