@@ -53,6 +53,9 @@ in_functorch: Callable[[], bool] = _private("torch._C", "_are_functorch_transfor
 in_deterministic_mode: Callable[[], bool] = _private(
     "torch._C", "_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
 )
+flash_is_enabled: Callable[[], bool] = _private(
+    "torch._C", "_get_flash_sdp_enabled", torch.backends.cuda.flash_sdp_enabled
+)
 in_jit_trace: Callable[[], bool] = _private("torch._C", "_is_tracing", torch.jit.is_tracing)
 
 # A library for one operator, which a later `torch.library.custom_op` of that name replaces. With

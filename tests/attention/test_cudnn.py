@@ -16,7 +16,7 @@ import torch
 import flash_attn
 from flash_attn import flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func
 from flash_attn.backends import selection
-from flash_attn.backends.cudnn import backend, choice, graphs
+from flash_attn.backends.cudnn import backend, choice, graphs, mending
 from flash_attn.core import torch_compat
 from flash_attn.flash_attn_interface import _flash_attn_backward
 from flash_attn_dist.cudnn_versions import Versions
@@ -214,6 +214,18 @@ def check_huge_scores(on, **options):
 
 def test_huge_scores_are_mended(on):
     check_huge_scores(on, causal=True)
+    assert_all_by_cudnn(on, "dense")
+
+
+@pytest.mark.parametrize(("queries", "causal"), [(130, True), (70, False)])
+def test_a_mended_sequence_gets_the_right_gradients(on, monkeypatch, queries, causal):
+    """Here every LSE counts as huge, and cuDNN's own gradients are spoilt."""
+    by_cudnn = torch_compat.cudnn_backward
+    monkeypatch.setattr(mending, "_HUGE", 0.0)
+    monkeypatch.setattr(torch_compat, "cudnn_backward", lambda *x: [g + 1 for g in by_cudnn(*x)])
+    call = partial(flash_attn_func, causal=causal, return_attn_probs=True)
+    for _ in range(4):
+        assert_same_training(dense_inputs(on, queries), call, partial(attention, causal=causal))
     assert_all_by_cudnn(on, "dense")
 
 

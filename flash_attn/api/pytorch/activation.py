@@ -6,6 +6,7 @@ imported earlier is reached too, as are PyTorch's own modules and the compiler.
 
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -17,20 +18,22 @@ from flash_attn.api.pytorch import flash_operators, varlen
 from flash_attn.api.pytorch.choice import is_faster, is_served, is_small_training_call, standing_on
 from flash_attn.api.pytorch.heads_first import attend_heads_first
 from flash_attn.api.pytorch.shortcuts import Shortcuts, signature
+from flash_attn.core.request import Request
 from flash_attn.core.torch_compat import (
     FLASH_FORWARD,
     composite_kernel,
+    flash_is_enabled,
     forget_traced_kernels,
     in_context_parallel,
     in_dispatch_mode,
 )
 from flash_attn.dispatch.dtensor import is_dtensor
+from flash_attn.dispatch.tracing import in_any_mode
 from flash_attn_dist import VERSION
 from flash_attn_dist.errors import Problem
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 _pytorchs = composite_kernel(_ATTENTION)
-_OPTIONS = {"scale", "enable_gqa"}
 _is_exporting = getattr(torch.compiler, "is_exporting", bool)  # from torch 2.7 on
 
 _shortcuts = Shortcuts()
@@ -100,18 +103,26 @@ def _attention(
     mask: Tensor | None = None,
     dropout: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    **unknown: Any,
 ) -> Tensor:
     """The operator's kernel. It runs above autograd, and after autocast."""
-    if is_small_training_call(q, k):  # tested first, since each microsecond counts in such a call
-        return _pytorchs(q, k, v, mask, dropout, is_causal, **options)
     # `sdpa_kernel` may have asked for another backend, and a later torch may have another option.
-    if torch.backends.cuda.flash_sdp_enabled() and options.keys() <= _OPTIONS:
-        scale, enable_gqa = options.get("scale"), options.get("enable_gqa", False)
-        out = _our_attention(q, k, v, mask, dropout, is_causal, scale, enable_gqa)
-        if out is not None:
+    if flash_is_enabled() and not unknown and not is_small_training_call(q, k):
+        options = dropout, is_causal, scale, enable_gqa
+        tensors = (q, k, v) if mask is None else (q, k, v, mask)
+        known = signature(q, k, v, mask, options)
+        shortcut = _shortcuts.get(known) if known else None
+        if shortcut and (out := shortcut(tensors)) is not None:
             return out
-    return _ATTENTION.decompose(q, k, v, mask, dropout, is_causal, **options)
+        remember = partial(_shortcuts.remember, known, tensors) if known else None
+        if (out := _our_attention(q, k, v, mask, *options, remember)) is not None:
+            return out
+    if enable_gqa:  # which torch 2.4 lacks
+        unknown["enable_gqa"] = True
+    pytorchs = _ATTENTION.decompose if in_any_mode() or type(q) is not Tensor else _pytorchs
+    return pytorchs(q, k, v, mask, dropout, is_causal, scale=scale, **unknown)
 
 
 def _our_attention(
@@ -123,14 +134,9 @@ def _our_attention(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    remember: Callable[[Request, Tensor], None] | None,
 ) -> Tensor | None:
     """None leaves the call to PyTorch, which serves it or says what is wrong."""
-    options = dropout, is_causal, scale, enable_gqa
-    tensors = (q, k, v) if mask is None else (q, k, v, mask)
-    known = signature(q, k, v, mask, options)
-    shortcut = _shortcuts.get(known) if known else None
-    if shortcut and (out := shortcut(tensors)) is not None:
-        return out
     if not _is_ours(q, k, v, mask, dropout):
         return None
     in_ring = is_dtensor(q) and in_context_parallel()
@@ -143,9 +149,8 @@ def _our_attention(
         return FLASH_FORWARD(q, k, v, 0.0, is_causal, scale=scale)[0]
     if in_ring:
         return None
-    remember = partial(_shortcuts.remember, known, tensors) if known else None
     try:
-        return attend_heads_first(q, k, v, mask, *options, remember)
+        return attend_heads_first(q, k, v, mask, dropout, is_causal, scale, enable_gqa, remember)
     except Problem:
         return None
 

@@ -6,6 +6,7 @@ v alone. So every other tensor is always contiguous, as it is in PyTorch's own c
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import is_
 from typing import Any
 
@@ -88,8 +89,8 @@ def backward(
     layouts = [_heads_first(tensor) for tensor in inputs[:5]]
     is_causal, scale = band_of(request, sizes)[1] == 0, sizes.scale
 
-    def differentiate(inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Only the addresses of the inputs count. Returns the queries and the keys to mend."""
+    def differentiate(inputs: Sequence[Tensor], targets: Sequence[Tensor]) -> Tensor:
+        """Only the addresses of the inputs count. Returns the rows to mend."""
         with torch.no_grad():
             q, k, v, out, dout = (x.as_strided(*y) for x, y in zip(inputs, layouts, strict=False))
             results = torch_compat.cudnn_backward(dout, q, k, v, out, inputs[5], is_causal, scale)
@@ -97,11 +98,13 @@ def backward(
                 deliver(target, result.transpose(1, 2))
             rows = rows_to_mend(inputs[5])
         record.note(_BACKWARD)
-        return rows, rows.clamp(max=sizes.k_rows)
+        return rows
 
     with calling_cudnn():
-        used = differentiate(inputs, (backprop.dq, backprop.dk, backprop.dv))
-    mend = mending.mend_backward(native, request, sizes, used, backprop, delta)
+        rows = differentiate(inputs, (backprop.dq, backprop.dk, backprop.dv))
+    # Both diagonals are the same in these calls, and a length past the end does not move this one.
+    from_top = replace(request, top_left=True)
+    mend = mending.mend_backward(native, from_top, sizes, (rows, rows), backprop, delta)
     if mend is None or not all(map(is_, inputs, given)):
         return None
 
@@ -114,8 +117,8 @@ def backward(
         if find_delta:
             with record.unrecorded():
                 find_delta((q, k, v, lse.new_zeros(sizes.batch, dtype=torch.int32), *others))
-        used = differentiate(inputs, targets)
+        rows = differentiate(inputs, targets)
         with record.unrecorded():
-            return mend((q, k, v, *used, *others))
+            return mend((q, k, v, rows, rows, *others))
 
     return None if wants_delta and find_delta is None else replay
