@@ -7,6 +7,7 @@
 #pragma once
 
 #include "hopper/chosen/jobs.cuh"
+#include "hopper/frame/wgmma.cuh"
 
 namespace fa::hopper {
 
@@ -92,6 +93,15 @@ FA_DEVICE void load_step(Producer<Stages>& ring, AnyTile (&tiles)[Stages], const
   if (beside.floats) {
     cute::SM90_BULK_COPY_G2S::copy(beside.floats_from, &barrier, beside.floats[stage], kFloatBytes);
   }
+}
+
+// For an operand that a loop keeps in registers. If no step changed it, ptxas would load it once,
+// and yet give its registers to the next product of that shape. So each step flips no bit in it.
+template <int Steps>
+FA_DEVICE Operand<Steps>& renewed(Operand<Steps>& kept, int steps_left) {
+  const int zero = opaque(steps_left) >> 31;
+  FA_UNROLL for (auto& step : kept.x) step[0] ^= zero;
+  return kept;
 }
 
 // A block has several teams of consumers, and each has a leader that draws jobs of its own. Without

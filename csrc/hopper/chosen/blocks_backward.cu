@@ -171,7 +171,7 @@ class Kept {
       // The zero keeps the descriptors from staying in registers.
       start_product<T, C::kHeadDim>(product, rows(tile_, opaque(steps_left) >> 31), rows(streamed));
     } else {
-      start_product<T, C::kHeadDim>(product, registers_, rows(streamed));
+      start_product<T, C::kHeadDim>(product, renewed(registers_, steps_left), rows(streamed));
     }
   }
 

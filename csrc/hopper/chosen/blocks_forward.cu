@@ -10,7 +10,6 @@
 //   3. waits for V, computes O += P V, and releases V.
 #include "hopper/chosen/blocks.cuh"
 #include "hopper/forward/pages.cuh"
-#include "hopper/frame/wgmma.cuh"
 #include "shared/epilogue.cuh"
 #include "shared/instances.cuh"
 
@@ -108,7 +107,7 @@ FA_DEVICE void consume_blocks(const ForwardParams& params, typename C::Team& tea
       auto q = take_queries<C>(team, ring, member, params.fold);
       do {
         Accumulator<C::kKeys> scores;
-        start_product<T, C::kHeadDim>(scores, q, rows(team.tiles[ring.wait()]));
+        start_product<T, C::kHeadDim>(scores, renewed(q, left), rows(team.tiles[ring.wait()]));
         const int key = team.firsts[ring.stage()];
         const bool whole = __all_sync(kAllLanes, mask.sees_all(key, C::kKeys));
         finish<0>(scores);
