@@ -53,9 +53,7 @@ constexpr ForwardTile forward_tile(int dim, int value_dim) {
 
 // One block of a mask. The tiles of a bias take the shared memory of the staged output.
 constexpr ForwardTile masked_forward_tile(int dim) {
-  // The softmax is short beside these products, and the paired order would spill.
-  if (dim > 128)
-    return {.warpgroups = 2, .keys = 64, .stages = 2, .q_stages = 1, .order = Order::kSequential};
+  if (dim > 128) return {.warpgroups = 2, .keys = 64, .stages = 2, .q_stages = 1};
   return {.warpgroups = 2,
           .keys = 128,
           .stages = dim <= 64 ? 3 : 2,

@@ -41,8 +41,9 @@ FA_DEVICE void produce_masked(const ForwardParams& params, const TensorMaps& map
   using T = typename C::Element;
   const Pass& p = params.pass;
   const auto each_step = [&](const Job& job, auto visit) {
-    FA_ROLLED for (auto at = walk_of<C>(params, job); !at.done(); at.advance(params.masks.blocks))
-        visit(at.step());
+    auto at = walk_of<C>(params, job);
+    // The leader would spill, if it could not use uniform registers.
+    FA_ROLLED for (; uniform(!at.done()); at.advance(params.masks.blocks)) visit(at.step());
   };
   const auto load_keys = [&](auto& ring, auto& tiles, Mapped from, const Job& job, int first) {
     const int head = p.group.divide(job.head);
@@ -113,9 +114,7 @@ __global__ __launch_bounds__(C::kThreads,
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.v);
   zero_idle_rows(shared.q, params.fold);
   pdl_wait_and_launch();
-  // A walk through pages takes more registers, which dropout cannot spare.
-  constexpr int kRegisters = kHas<C, kModifiers> ? kWalkRegisters : 56;
-  specialise<C::kWarpgroups, kRegisters>(
+  specialise<C::kWarpgroups, kWalkRegisters>(
       [&](int own_warp) { produce_masked<C>(params, maps, shared, own_warp); },
       [&](int index) { ForwardConsumer<C>(params, shared, index).run(); });
 }

@@ -73,6 +73,12 @@ class MaskReader {
     bits_.load(masks_.blocks, step.bitmap, step.first, rows);
   }
 
+  // The same for rows that take long to find, and so are kept in one register.
+  FA_DEVICE void set_rows(RowPair rows) { rows_ = __byte_perm(rows.of[0], rows.of[1], 0x5410); }
+  FA_DEVICE void expect(Step step) {
+    expect(step, [&] { return RowPair{opaque(rows_), rows_ >> 16}; });
+  }
+
   // Applies both masks to the products, and returns the factor that takes those to base 2.
   FA_DEVICE float apply(Accumulator<kColumns>& scores, float scale) {
     if constexpr (kHas<C, kBias>) {
@@ -170,6 +176,7 @@ class MaskReader {
   BiasStorage<C>& tiles_;
   Consumer<Tiles::kPanels> ring_;
   const int warpgroup_;
+  int rows_;
   BlockBits<kColumns> bits_;
 };
 
