@@ -90,6 +90,18 @@ const Row<AnyCall>& row_for(std::span<const Row<AnyCall>> rows, const AnyCall& c
   return *chosen;
 }
 
+// A mask counts a repeated entry once, and the kernels that gather count it twice. So those get no
+// repeats if the other pass of the call might take a mask.
+template <class AnyCall>
+void plan_with_indices(const Row<AnyCall>& row, AnyCall call, const Needs& needs, Plan& plan) {
+  if (!(row.features & kBlockMask) && portable::may_train_under_mask(call)) {
+    call.indices = plan_distinct_indices(call, plan);
+  }
+  row.plan(call, needs, plan);
+  // The latent kernel checks its own pages.
+  if (call.has(kPages) && row.role != Role::kChosenLatentForward) plan_page_check(call, plan);
+}
+
 template <class AnyCall>
 Plan plan_by(std::span<const Row<AnyCall>> rows, const AnyCall& call, void* workspace) {
   const Family& family = family_of(call);
@@ -101,7 +113,8 @@ Plan plan_by(std::span<const Row<AnyCall>> rows, const AnyCall& call, void* work
   plan_by_length(call, plan, is_short, [&](const AnyCall& part) {
     const Row<AnyCall>& row = row_for(rows, part, family);
     plan.family = kFamilyNames[row.family == family.rows[0] ? family.id : row.family];
-    row.plan(part, needs_of(part, family, row), plan);
+    const Needs needs = needs_of(part, family, row);
+    part.has(kIndices) ? plan_with_indices(row, part, needs, plan) : row.plan(part, needs, plan);
   });
   return plan;
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "plan/masks.h"
-#include "support/params.h"
+#include "support/mark_params.h"
 
 namespace fa {
 namespace {
@@ -14,6 +14,17 @@ Extents extents(int batch, int heads, int queries, int keys) {
           checked_count(planes * checked_count(int64_t{queries} * keys))};
 }
 
+void plan_marks(const MarkParams& params, Plan& plan) {
+  const Entry& kernel = support_kernel(Role::kMarkIndices);
+  plan.launches.push_back({kernel, ceil_div(params.tasks.count, kernel.queries), params});
+}
+
+int index_heads(const Call& call) { return call.indices.head_stride ? call.pass.kv_heads : 1; }
+
+int query_blocks(const Call& call) {
+  return ceil_div(call.pass.queries.rows, 1 << call.indices.query_shift);
+}
+
 }  // namespace
 
 Masks plan_block_mask(const Call& call, bool by_key, Plan& plan) {
@@ -21,7 +32,7 @@ Masks plan_block_mask(const Call& call, bool by_key, Plan& plan) {
   MaskParams params{p, call.masks.bias, call.indices};
   BiasShape shape(params.mask, p);
   if (call.has(kIndices)) {
-    shape.heads = call.indices.head_stride ? p.kv_heads : 1;
+    shape.heads = index_heads(call);
     shape.queries = p.queries.rows, shape.keys = p.cache.capacity;
   }
   // A left pad moves each sequence's columns.
@@ -51,15 +62,43 @@ Masks plan_block_mask(const Call& call, bool by_key, Plan& plan) {
                   count};
   if (shape.heads <= p.kv_heads) masks.folded_heads = foldable_heads(p);
 
+  const Entry& pack = support_kernel(Role::kPackMask);
   if (call.has(kIndices)) {
-    plan.launches.push_back(
-        {support_kernel(Role::kMarkIndices), checked_count(planes * p.queries.rows), params});
+    const int each = support_kernel(Role::kMarkIndices).queries;
+    const int queries = ceil_div(shape.queries, each) * each;
+    plan_marks({params, Mark::kKeys, extents(shape.batch, shape.heads, queries, 1)}, plan);
   }
-  plan.launches.push_back({support_kernel(Role::kPackMask), params.blocks.count, params});
+  const int packed_together = call.has(kIndices) ? pack.threads / 32 : 1;
+  plan.launches.push_back({pack, ceil_div(params.blocks.count, packed_together), params});
   const Entry& list = support_kernel(Role::kListRuns);
   plan.launches.push_back(
       {list, int(ceil_div(planes * (rows + by_key * columns), list.queries)), params});
   return masks;
+}
+
+Indices plan_distinct_indices(const Call& call, Plan& plan) {
+  const Indices& given = call.indices;
+  const int blocks = given.block_stride ? query_blocks(call) : 1;
+  const Extents rows =
+      extents(given.batch_stride ? call.pass.batch : 1, index_heads(call), blocks, 1);
+  int* const copy = plan.arena.take<int>(int64_t{rows.count} * given.entries);
+  plan_marks({{call.pass, {}, given}, Mark::kRepeats, rows, copy}, plan);
+  const int64_t row = given.entries * int64_t{sizeof *copy}, head = row * blocks;
+  Indices distinct = given;
+  distinct.data = reinterpret_cast<char*>(copy), distinct.element = FA_INT32;
+  if (given.block_stride) distinct.block_stride = row;
+  if (given.head_stride) distinct.head_stride = head;
+  if (given.batch_stride) distinct.batch_stride = head * index_heads(call);
+  return distinct;
+}
+
+void plan_page_check(const Call& call, Plan& plan) {
+  const Pass& p = call.pass;
+  MarkParams params{{p, {}, call.indices}, Mark::kLostPages};
+  params.members = p.heads / index_heads(call);
+  params.tasks = extents(p.queries.offsets ? 1 : p.batch, index_heads(call), query_blocks(call),
+                         ceil_div(call.indices.entries, kPageCheckEntries));
+  plan_marks(params, plan);
 }
 
 Masks plan_aligned_bias(const Call& call, Plan& plan) {

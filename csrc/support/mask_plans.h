@@ -1,4 +1,4 @@
-// The launches of masks.cuh, and those of a bias's gradient.
+// The launches of masks.cuh and marks.cuh, and those of a bias's gradient.
 #pragma once
 
 #include <type_traits>
@@ -10,6 +10,11 @@ namespace fa {
 // Each returns the masks as they will be after its launches. Only a backward pass needs `by_key`.
 Masks plan_block_mask(const Call& call, bool by_key, Plan& plan);
 Masks plan_aligned_bias(const Call& call, Plan& plan);
+
+// The indices without their repeats. The call is not packed.
+Indices plan_distinct_indices(const Call& call, Plan& plan);
+// For a call with indices and pages. It follows the launches that write the output.
+void plan_page_check(const Call& call, Plan& plan);
 
 // A planner for the rows whose kernels read a block mask, but not a boolean mask or indices.
 template <auto planner, class AnyCall>

@@ -3,7 +3,7 @@
 // A boolean mask becomes a block mask in the workspace:
 //   1. pack_mask reads each block once for all heads that share it, and writes its bitmaps;
 //   2. list_runs joins the blocks of each row, and of each column, into runs.
-// Indices take the same way, after mark_indices has set their bits. Every block has a place of its
+// Indices take the same way, after marks.cuh has set their bits. Every block has a place of its
 // own for a bitmap and a run, so nothing is counted across blocks.
 #pragma once
 
@@ -29,8 +29,13 @@ FA_DEVICE uint32_t transposed_bits(uint32_t x) {
   return x;
 }
 
+FA_DEVICE uint4& bitmap_row(const MaskParams& params, int bitmap, int row) {
+  static_assert(sizeof(uint4) == 4 * kRowWords);
+  return reinterpret_cast<uint4*>(params.bitmaps)[int64_t{bitmap} * kMaskBlock + row];
+}
+
 FA_DEVICE uint32_t& bitmap_word(const MaskParams& params, int bitmap, int row, int word) {
-  return params.bitmaps[(int64_t{bitmap} * kMaskBlock + row) * kRowWords + word];
+  return reinterpret_cast<uint32_t*>(&bitmap_row(params, bitmap, row))[word];
 }
 
 // The rows that a mask is read for. One that sequences share is read whole.
@@ -38,43 +43,6 @@ FA_DEVICE Sequence masked_sequence(const MaskParams& params, int index) {
   const Pass& p = params.pass;
   if (!params.shared) return find_sequence(p, index);
   return {0, {0, 0, p.queries.rows}, {0, 0, p.cache.capacity}};
-}
-
-// A block takes one row of queries.
-template <class T>
-__global__ __launch_bounds__(kMaskThreads) void mark_indices(
-    const __grid_constant__ MaskParams params) {
-  describe_kernel<SupportKernel<T, kMaskThreads, 1>, Role::kMarkIndices>();
-  constexpr int kWords = 8192;
-  __shared__ uint32_t words[kWords];
-  pdl_wait_and_launch();
-  const Pass& p = params.pass;
-  const Indices& indices = params.indices;
-  const Extents& blocks = params.blocks;
-  const int plane = blockIdx.x / p.queries.rows, query = blockIdx.x - plane * p.queries.rows;
-  const int sequence = blocks.heads.divide(plane), head = plane - sequence * blocks.heads.value;
-  const Sequence s = find_sequence(p, sequence);
-  if (query >= s.q.length) return;
-  const IndexRow row(indices, s.q, query, head);
-  const int first_block = (plane * blocks.queries.value + query / kMaskBlock) * blocks.keys.value;
-  const int size = 1 << indices.key_shift, all_words = ceil_div(s.k.length, kMaskBlock) * kRowWords;
-  FA_ROLLED for (int first = 0; first < all_words; first += kWords) {
-    const int count = min(all_words - first, kWords);
-    FA_ROLLED for (int i = threadIdx.x; i < count; i += kMaskThreads) words[i] = 0;
-    __syncthreads();
-    for (int entry = threadIdx.x; entry < indices.entries; entry += kMaskThreads) {
-      const int key = row.first_key(row.entry(entry), {0, s.k.length}), word = key / 32 - first;
-      if (key == kNoKey || word < 0 || word >= count) continue;
-      FA_ROLLED for (int i = 0; 32 * i < size; ++i) {
-        atomicOr(&words[word + i], low_bits(size) << key % 32);
-      }
-    }
-    __syncthreads();
-    FA_ROLLED for (int i = threadIdx.x; i < count; i += kMaskThreads) {
-      bitmap_word(params, first_block + (first + i) / kRowWords, query % kMaskBlock,
-                  i % kRowWords) = words[i];
-    }
-  }
 }
 
 // Bit i is the mask's value in row i from `from`, for the rows that `exist`.
@@ -86,46 +54,87 @@ FA_DEVICE uint32_t read_column(const char* from, int64_t stride, uint32_t exist)
   return bits;
 }
 
-// A block takes one block of the mask, and each warp 32 x 32 values of it. Single bytes serve every
-// alignment, and so many are in flight that memory is still the limit.
+// A block of the mask, and how many of its queries and keys exist.
+struct MaskBlock {
+  Coordinates at;
+  int first_key, queries, keys;
+  bool outside;  // of the sequence, or of its band
+
+  FA_DEVICE MaskBlock(const MaskParams& params, int block) : at(unravel(block, params.blocks)) {
+    const Bias& mask = params.mask;
+    const Sequence s = masked_sequence(params, at.sequence);
+    // Along an axis that is broadcast, one block stands for all.
+    const bool one_query = mask.data && !mask.query_stride, one_key = mask.data && !mask.key_stride;
+    first_key = s.k.start + at.key * kMaskBlock;
+    queries = one_query ? kMaskBlock : s.q.length - at.query * kMaskBlock;
+    keys = one_key ? kMaskBlock : s.k.length - at.key * kMaskBlock;
+    outside = queries <= 0 || keys <= 0;
+    if (!params.shared && !one_query && !one_key) {
+      const Range own{at.query * kMaskBlock, (at.query + 1) * kMaskBlock};
+      const Range seen = Band(params.pass, s).keys_of(own);
+      outside |= at.key * kMaskBlock >= seen.end || (at.key + 1) * kMaskBlock <= seen.begin;
+    }
+  }
+};
+
+FA_DEVICE int state_of(int block, bool some, bool all) {
+  return !some ? kHiddenBlock : all ? kWholeBlock : block;
+}
+
+// Each warp takes 32 x 32 values. Single bytes serve every alignment, and so many are in flight
+// that memory is still the limit.
+FA_DEVICE void pack_values(const MaskParams& params, int block, const MaskBlock& own) {
+  const Bias& mask = params.mask;
+  const int down = warp() / kRowWords, across = warp() % kRowWords;
+  const int row = 32 * down + lane(), column = 32 * across + lane();
+  const uint32_t exist = column < own.keys ? low_bits(own.queries - 32 * down) : 0;
+  const char* from = mask.at(own.at.sequence, own.at.head, own.at.query * kMaskBlock + 32 * down,
+                             own.first_key + column);
+  const uint32_t bits = read_column(from, mask.query_stride, exist);
+  const bool some = __syncthreads_or(bits != 0), all = !__syncthreads_or(bits != exist);
+  if (threadIdx.x == 0) params.table[block] = state_of(block, some, all);
+  if (!some || all) return;
+  bitmap_word(params, block, row, across) = transposed_bits(bits);
+  if (params.by_key) bitmap_word(params, params.blocks.count + block, column, down) = bits;
+}
+
+// The bits of indices are already in place, so one warp is enough.
+FA_DEVICE void pack_marks(const MaskParams& params, int block, const MaskBlock& own) {
+  uint32_t bits[kRowWords][kRowWords], set = 0, clear = 0;
+  FA_UNROLL for (int down = 0; down < kRowWords; ++down) {
+    const int row = 32 * down + lane();
+    const uint4 words = row < own.queries ? bitmap_row(params, block, row) : uint4{};
+    memcpy(bits[down], &words, sizeof words);
+    FA_UNROLL for (int across = 0; across < kRowWords; ++across) {
+      const uint32_t exist = row < own.queries ? low_bits(own.keys - 32 * across) : 0;
+      set |= bits[down][across] &= exist;
+      clear |= bits[down][across] ^ exist;
+    }
+  }
+  const bool some = __any_sync(kAllLanes, set), all = !__any_sync(kAllLanes, clear);
+  if (lane() == 0) params.table[block] = state_of(block, some, all);
+  if (!some || all || !params.by_key) return;
+  FA_UNROLL for (int across = 0; across < kRowWords; ++across) {
+    const auto word = [&](int down) { return transposed_bits(bits[down][across]); };
+    bitmap_row(params, params.blocks.count + block, 32 * across + lane()) = {word(0), word(1),
+                                                                             word(2), word(3)};
+  }
+}
+
+// A block takes one block of a boolean mask, or one of the indices' in each warp.
 template <class T>
 __global__ __launch_bounds__(kPackThreads,
                              2) void pack_mask(const __grid_constant__ MaskParams params) {
   describe_kernel<SupportKernel<T, kPackThreads, kMaskBlock>, Role::kPackMask>();
   pdl_wait_and_launch();
-  const Bias& mask = params.mask;
-  const int block = blockIdx.x;
-  const Coordinates at = unravel(block, params.blocks);
-  const Sequence s = masked_sequence(params, at.sequence);
-  // Along an axis that is broadcast, one block stands for all.
-  const bool one_query = mask.data && !mask.query_stride, one_key = mask.data && !mask.key_stride;
-  const int queries = one_query ? kMaskBlock : s.q.length - at.query * kMaskBlock;
-  const int keys = one_key ? kMaskBlock : s.k.length - at.key * kMaskBlock;
-  bool outside = queries <= 0 || keys <= 0;
-  if (!params.shared && !one_query && !one_key) {
-    const Range own{at.query * kMaskBlock, (at.query + 1) * kMaskBlock};
-    const Range seen = Band(params.pass, s).keys_of(own);
-    outside |= at.key * kMaskBlock >= seen.end || (at.key + 1) * kMaskBlock <= seen.begin;
+  const int block = params.mask.data ? blockIdx.x : blockIdx.x * (kPackThreads / 32) + warp();
+  if (block >= params.blocks.count) return;
+  const MaskBlock own(params, block);
+  if (!own.outside) {
+    params.mask.data ? pack_values(params, block, own) : pack_marks(params, block, own);
+  } else if ((params.mask.data ? threadIdx.x : lane()) == 0) {
+    params.table[block] = kHiddenBlock;
   }
-  if (outside) {
-    if (threadIdx.x == 0) params.table[block] = kHiddenBlock;
-    return;
-  }
-
-  const int down = warp() / kRowWords, across = warp() % kRowWords;
-  const int row = 32 * down + lane(), column = 32 * across + lane();
-  const uint32_t exist = column < keys ? low_bits(queries - 32 * down) : 0;
-  uint32_t& of_row = bitmap_word(params, block, row, across);
-  const uint32_t bits =
-      mask.data ? read_column(mask.at(at.sequence, at.head, at.query * kMaskBlock + 32 * down,
-                                      s.k.start + at.key * kMaskBlock + column),
-                              mask.query_stride, exist)
-                : transposed_bits(of_row) & exist;
-  const bool some = __syncthreads_or(bits != 0), all = !__syncthreads_or(bits != exist);
-  if (threadIdx.x == 0) params.table[block] = !some ? kHiddenBlock : all ? kWholeBlock : block;
-  if (!some || all) return;
-  if (mask.data) of_row = transposed_bits(bits);
-  if (params.by_key) bitmap_word(params, params.blocks.count + block, column, down) = bits;
 }
 
 // A warp takes one row of blocks; after all rows come the columns.

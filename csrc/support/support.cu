@@ -1,6 +1,7 @@
 // The small kernels around attention. They take their sizes at run time, and every build has them.
 #include "shared/instances.cuh"
 #include "support/append.cuh"
+#include "support/marks.cuh"
 #include "support/masks.cuh"
 #include "support/merge.cuh"
 #include "support/prepare_convert.cuh"

@@ -6,6 +6,7 @@
 #include "hopper/chosen/gathered.cuh"
 #include "hopper/chosen/jobs.cuh"
 #include "hopper/chosen/warp_rows.cuh"
+#include "hopper/forward/pages.cuh"
 
 namespace fa::hopper {
 
@@ -57,6 +58,7 @@ class Gatherer {
       const PagedRow next_place = place_of_key<Cached>(p_.cache, job.sequence.k, next_key);
       entry = row.entry_of_slot(slot + kChosenKeys);
       const int head = p_.group.divide(job.head);
+      if (Cached && p_.cache.page_table) spoil(p_, job, if_pageless(p_.cache, place.page, key));
       Cached&& fp8_ ? copy_tile<Cached>(key, place, head) : copy_tile<false>(key, place, head);
       if (tile == 0) after_first_tile();
       key = next_key, place = next_place;

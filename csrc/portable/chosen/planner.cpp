@@ -54,11 +54,10 @@ int count_parts(const ForwardCall& call, const Needs& needs, const Entry& kernel
 
 // Whether the call beats the dense kernels under a bitmap of its indices, if each key of a row of
 // the indices costs what so many rows of those kernels do.
-bool beats_mask(const Call& call, double rows) {
+bool costs_less_than_mask(const Call& call, double rows) {
   const Pass& p = call.pass;
   const Indices& indices = call.indices;
-  if (!call.has(kIndices)) return false;
-  if (call.has(kInvariance) || p.queries.offsets || p.keys.offsets) return true;
+  if (p.queries.offsets || p.keys.offsets) return true;
   // For one query. Memory stays linear: a bitmap is no larger than Q, or four times the indices.
   const int heads = indices.head_stride ? p.heads / p.kv_heads : p.heads;
   const double queries = 1 << indices.query_shift;
@@ -74,6 +73,14 @@ bool beats_mask(const Call& call, double rows) {
   const double dense_rows = std::max<double>(int64_t{call.longest_q} * p.group.value, 192);
   return std::ceil(call.longest_q / queries) * named * rows < visited * dense_rows;
 }
+
+bool beats_mask(const Call& call, double rows) {
+  return call.has(kIndices) && (call.has(kInvariance) || costs_less_than_mask(call, rows));
+}
+
+// The backward's cost over the forward's. Atomic additions set the pace. Those in fixed point are
+// twice as wide, and follow a first pass.
+constexpr double kScatteringCost = 1.5, kFixedPointCost = 3;
 
 // A tile of few rows waits for L2, and one of many for mma.sync, for about the same time. The dense
 // masked kernels do 128 rows in that time with wgmma, and 72 without.
@@ -142,9 +149,16 @@ bool gathering_pays(const ForwardCall& call, fa_family rival) {
   return beats_mask(call, gathering_rows(call, rival));
 }
 
-// Atomic additions set the pace. Those in fixed point are twice as wide, and follow a first pass.
 bool scattering_pays(const BackwardCall& call, fa_family rival) {
-  return beats_mask(call, gathering_rows(call, rival) * (call.given.deterministic ? 3 : 1.5));
+  const double cost = call.given.deterministic ? kFixedPointCost : kScatteringCost;
+  return beats_mask(call, gathering_rows(call, rival) * cost);
+}
+
+// It must say the same in both passes, so it takes the highest cost that either may meet.
+bool may_train_under_mask(const Call& call) {
+  const Pass& p = call.pass;
+  return !call.has(kPages | kFp8Cache | kQv) && std::max(p.head_dim, p.value_dim) <= 256 &&
+         !costs_less_than_mask(call, gathering_rows(call, FA_HOPPER) * kFixedPointCost);
 }
 
 bool by_keys_forward_pays(const ForwardCall& call, fa_family rival) {

@@ -1,0 +1,171 @@
+// The passes over the indices that run before or after attention. See Mark for what each does.
+#pragma once
+
+#include "support/mark_params.h"
+#include "support/masks.cuh"
+
+namespace fa::support {
+
+inline constexpr int kMarkWarps = kMaskThreads / 32;
+
+// A warp's bits for one window of keys. A row with more keys is read again for each window.
+inline constexpr int kWindowWords = 1024;
+struct alignas(16) WarpBits {
+  uint32_t words[kWindowWords + kRowWords];  // the last ones move each warp to other banks
+
+  FA_DEVICE void clear(int count) {
+    FA_ROLLED for (int i = 4 * lane(); i < count; i += 4 * 32) four(i) = {};
+    __syncwarp();
+  }
+  FA_DEVICE uint4& four(int first) { return reinterpret_cast<uint4&>(words[first]); }
+};
+
+// A lane's share of the entries from `first`. The row's last stands for those past it, which spares
+// a branch for each.
+template <int Count>
+struct LaneEntries {
+  IndexRow::Entry of[Count];
+
+  FA_DEVICE LaneEntries(const Indices& indices, const IndexRow& row, int first) {
+    FA_UNROLL for (int i = 0; i < Count; ++i) {
+      const int index = min(first + 32 * i + lane(), indices.entries - 1);
+      __builtin_assume(index < indices.entries);
+      of[i] = row.entry(index);
+    }
+  }
+};
+
+// A block's warps take adjacent queries, whose rows of a bitmap they write together.
+FA_DEVICE void mark_keys(const MarkParams& params, Coordinates at,
+                         WarpBits (&windows)[kMarkWarps]) {
+  constexpr int kInFlight = 16;
+  const Indices& indices = params.indices;
+  const Extents& blocks = params.blocks;
+  const Sequence s = find_sequence(params.pass, at.sequence);
+  const int first_query = at.query - warp();
+  if (first_query >= s.q.length) return;
+  const IndexRow row(indices, s.q, min(at.query, s.q.length - 1), at.head);
+  const int plane = at.sequence * blocks.heads.value + at.head;
+  const int first_block =
+      (plane * blocks.queries.value + at.query / kMaskBlock) * blocks.keys.value;
+  const int size = 1 << indices.key_shift, all_words = ceil_div(s.k.length, kMaskBlock) * kRowWords;
+  WarpBits& own = windows[warp()];
+  FA_ROLLED for (int first = 0; first < all_words; first += kWindowWords) {
+    const int count = min(all_words - first, kWindowWords);
+    own.clear(count);
+    const Range keys{32 * first, min(32 * (first + count), s.k.length)};
+    FA_ROLLED for (int passed = 0; passed < indices.entries; passed += 32 * kInFlight) {
+      const LaneEntries<kInFlight> entries(indices, row, passed);
+      FA_UNROLL for (const IndexRow::Entry& entry : entries.of) {
+        const int key = row.first_key(entry, keys);
+        const uint32_t bits = opaque(low_bits(size) << (key & 31));
+        if (key != kNoKey) atomicOr(own.words + (key >> 5 & kWindowWords - 1), bits);
+      }
+    }
+    __syncthreads();
+    const int query = threadIdx.x % kMarkWarps;
+    FA_ROLLED for (int i = threadIdx.x / kMarkWarps * kRowWords; i < count; i += 32 * kRowWords) {
+      uint4 bits = windows[query].four(i);  // a large block has set only its first word
+      if (size > 64) bits.z = bits.x;
+      if (size > 32) bits.y = bits.x, bits.w = bits.z;
+      bitmap_row(params, first_block + (first + i) / kRowWords, first_query % kMaskBlock + query) =
+          bits;
+    }
+    __syncthreads();
+  }
+}
+
+// The first of equal entries stays, so the copy is the same in every run.
+FA_DEVICE void mark_repeats(const MarkParams& params, int task, Coordinates at, WarpBits& window) {
+  const Pass& p = params.pass;
+  const Indices& indices = params.indices;
+  const IndexRow row(indices, {at.sequence, 0, p.queries.rows}, at.query << indices.query_shift,
+                     at.head);
+  int* const distinct = params.distinct + int64_t{task} * indices.entries;
+  const int all_words = (p.cache.capacity >> indices.key_shift) / 32 + 1;
+  FA_ROLLED for (int first = 0; first < all_words; first += kWindowWords) {
+    window.clear(min(all_words - first, kWindowWords));
+    IndexRow::Entry next = row.entry(lane());
+    FA_ROLLED for (int index = lane(); index - lane() < indices.entries; index += 32) {
+      const int key = row.first_key(next, {0, p.cache.capacity});
+      next = row.entry(index + 32);
+      const int entry = key >> indices.key_shift, word = (entry >> 5) - first;
+      const uint32_t bit = unsigned(word) < kWindowWords ? 1u << (entry & 31) : 0;
+      bool repeats = bit && window.words[word] & bit;
+      __syncwarp();
+      if (__any_sync(kAllLanes, bit && !repeats && atomicOr(&window.words[word], bit) & bit)) {
+        FA_ROLLED for (int other = 0; other < 32; ++other) {
+          repeats |= (__shfl_sync(kAllLanes, entry, other) == entry) & (other < lane());
+        }
+      }
+      __syncwarp();
+      if (index < indices.entries && (bit || key == kNoKey)) distinct[index] = repeats ? -1 : entry;
+    }
+  }
+}
+
+// Whether one of the warp's entries names a key in `seen` whose page does not exist.
+FA_DEVICE bool names_lost_page(const MarkParams& params, const Span& keys, const IndexRow& row,
+                               int first_entry, Range seen) {
+  constexpr int kEach = kPageCheckEntries / 32;
+  const Cache& cache = params.pass.cache;
+  const int size = 1 << params.indices.key_shift;
+  const LaneEntries<kEach> entries(params.indices, row, first_entry);
+  unsigned largest = 0;
+  // Keys that are a page apart, and the block's last, meet all of its pages.
+  FA_ROLLED for (int offset = 0;; offset += cache.page_size.value) {
+    int pages[kEach];
+    FA_UNROLL for (int i = 0; i < kEach; ++i) {
+      const int first = row.first_key(entries.of[i], seen);
+      const int key = clamp(first + min(offset, size - 1), seen.begin, seen.end - 1);
+      pages[i] = place_of_key(cache, keys, first == kNoKey ? kNoKey : key).page;
+    }
+    FA_UNROLL for (int page : pages) largest = max(largest, unsigned(page));
+    if (offset >= size - 1) return __any_sync(kAllLanes, largest >= unsigned(cache.batches));
+  }
+}
+
+// It looks while attention still runs, and waits for that only before it writes.
+FA_DEVICE void mark_lost_pages(const MarkParams& params, Coordinates at) {
+  const Pass& p = params.pass;
+  const auto start_of = [&](int sequence) { return packed_start(p.queries, sequence, p.batch); };
+  const Sequence s = find_sequence(
+      p, p.queries.offsets ? owner_of_slot(at.query, p.batch, start_of) : at.sequence);
+  const int shift = params.indices.query_shift, first = (at.query << shift) - s.q.start;
+  const Range queries{first, min(first + (1 << shift), s.q.length)};
+  if (first < 0 || queries.size() == 0) return;
+  const IndexRow row(params.indices, s.q, first, at.head);
+  const auto is_spoiled = [&](Range some) {
+    return names_lost_page(params, s.k, row, at.key * kPageCheckEntries, Band(p, s).keys_of(some));
+  };
+  if (!is_spoiled(queries)) return;
+  pdl_wait();
+  FA_ROLLED for (int query = queries.begin; query < queries.end; ++query) {
+    if (!is_spoiled({query, query + 1})) continue;
+    FA_ROLLED for (int member = 0; member < params.members; ++member) {
+      const int head = at.head * params.members + member;
+      auto* out = reinterpret_cast<uint16_t*>(s.q.row(p.out, query, head));
+      FA_ROLLED for (int i = lane(); i < p.value_dim; i += 32) out[i] = 0x7fff;  // in both types
+      if (p.lse && lane() == 0) p.lse[lse_index(p, s.q, query, head)] = not_a_number();
+    }
+  }
+}
+
+template <class T>
+__global__ __launch_bounds__(kMaskThreads,
+                             4) void mark_indices(const __grid_constant__ MarkParams params) {
+  describe_kernel<SupportKernel<T, kMaskThreads, kMarkWarps>, Role::kMarkIndices>();
+  __shared__ WarpBits windows[kMarkWarps];
+  const int task = blockIdx.x * kMarkWarps + warp();
+  const Coordinates at = unravel(task, params.tasks);
+  const bool exists = task < params.tasks.count;
+  if (params.mark == Mark::kLostPages) {
+    if (exists) mark_lost_pages(params, at);
+    if (blockIdx.x + 1 < gridDim.x) return;  // one block is enough to keep the stream in order
+  }
+  pdl_wait_and_launch();
+  if (params.mark == Mark::kKeys) mark_keys(params, at, windows);
+  if (params.mark == Mark::kRepeats && exists) mark_repeats(params, task, at, windows[warp()]);
+}
+
+}  // namespace fa::support
