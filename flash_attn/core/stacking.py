@@ -22,18 +22,20 @@ class Stacking(NamedTuple):
 class View(NamedTuple):
     """How a request's tensor comes from the caller's, which has four axes."""
 
+    given: tuple[int, ...]  # the caller's shape
     transposes: bool  # first swap the heads with the rows
     shape: tuple[int, ...]
 
-    def of(self, given: Tensor) -> Tensor:
-        """A copy only if the strides are no longer those of the call."""
-        return (given.transpose(1, 2) if self.transposes else given).reshape(self.shape)
+    def of(self, tensor: Tensor) -> Tensor:
+        """A copy if the strides allow no view."""
+        return (tensor.transpose(1, 2) if self.transposes else tensor).reshape(self.shape)
 
-    def back(self, result: Tensor, given: Tensor) -> Tensor:
-        """A contiguous result in the shape of the caller's tensor."""
+    def back(self, result: Tensor) -> Tensor:
+        """A contiguous result in the caller's shape."""
         if not self.transposes:
-            return result.view(given.shape)
-        return result.view(given.transpose(1, 2).shape).transpose(1, 2)
+            return result.view(self.given)
+        batch, heads, rows, dim = self.given
+        return result.view(batch, rows, heads, dim).transpose(1, 2)
 
 
 def start_alike(tensors: Sequence[Tensor], others: Sequence[Tensor]) -> bool:

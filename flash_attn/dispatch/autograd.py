@@ -15,7 +15,7 @@ from flash_attn.core.torch_compat import bare_apply, below_autograd, in_determin
 from flash_attn.dispatch import execute, operators, usual_names
 from flash_attn.dispatch.higher_derivatives import FirstDerivatives, refuse_tangents
 from flash_attn.dispatch.missing_gradients import guard_options
-from flash_attn.dispatch.repeats import Form, KnownBackward, Repeat
+from flash_attn.dispatch.repeats import Form, KnownBackward
 from flash_attn.dispatch.schemas import Operator
 from flash_attn.dispatch.tracing import in_any_mode, is_traced
 
@@ -50,7 +50,7 @@ def record(
     )
     if not (request.sinks is request.bias is request.qv is None):
         sources += request.sinks, request.bias, request.qv
-    apply = _Attention.apply if run is _run_operator else _eager_apply
+    apply = Attention.apply if run is _run_operator else _eager_apply
     results = apply((run, request, wants_lse, stacking), *sources)
     return results if wants_lse else (results, None)
 
@@ -70,7 +70,7 @@ def _is_plain(request: Request, backprop: Backprop) -> bool:
     return not is_traced(request) and type(backprop.dout) is Tensor
 
 
-class _Attention(torch.autograd.Function):
+class Attention(torch.autograd.Function):
     """Its inputs are the call, the sources of q, k and v, and if any exists: sinks, bias and qv."""
 
     @staticmethod
@@ -121,37 +121,7 @@ class _Attention(torch.autograd.Function):
         return None, *_gradients(ctx, saved, dout, None, key)
 
 
-class _Repeated(_Attention):
-    """A known call on the caller's own tensors, which spares the views and their autograd nodes."""
-
-    @staticmethod
-    def forward(  # type: ignore[override]
-        ctx: Any, call: tuple[Repeat, Sequence[Tensor]], q: Tensor, _k: Tensor, _v: Tensor
-    ) -> Tensor:
-        known, tensors = call
-        assert known.new_lse is not None
-        out, lse, form = known.new_out(q), known.new_lse(q), known.form
-        if not known.replay((*tensors, out, lse)):
-            written, lse, _ = execute.run_forward(form.with_tensors(_viewed(form, tensors)))
-            form.views[3].of(out).copy_(written)
-        ctx.form, ctx.stacks = form, None
-        ctx.save_for_backward(out, lse, *tensors)
-        return out
-
-
-_eager_apply, _repeated_apply = bare_apply(_Attention), bare_apply(_Repeated)
-
-
-def record_repeat(known: Repeat, tensors: Sequence[Tensor]) -> Tensor:
-    """`record` for a form with views. Only q, k and v, which come first, get gradients."""
-    out: Tensor = _repeated_apply((known, tensors), tensors[0], tensors[1], tensors[2])
-    return out
-
-
-def _viewed(form: Form, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The request's tensors."""
-    qkv = [view.of(x) for view, x in zip(form.views[:3], tensors, strict=False)]
-    return [*qkv, *tensors[len(qkv) :]]
+_eager_apply = bare_apply(Attention)
 
 
 def _gradients(
@@ -164,7 +134,7 @@ def _gradients(
     """Those of the node's tensors. With a `key`, the pass is remembered if it can be."""
     form, (out, lse, *tensors) = ctx.form, saved
     dout = torch.zeros_like(out) if dout is None else dout
-    request = form.with_tensors(_viewed(form, tensors))
+    request = form.with_tensors(tensors)
     qkv, given = (request.q, request.k, request.v), (*tensors[:3], out, dout)
     if form.views:
         out, dout = form.views[3].of(out), form.views[3].of(dout)
@@ -191,7 +161,7 @@ def _gradients(
         if extras:  # autograd gives each gradient its input's dtype
             others = sinks_gradient(sinks, lse, delta) if extras[0] else None, dbias, dqv
     if form.views:
-        gradients = tuple(map(View.back, form.views, gradients, tensors))
+        gradients = tuple(map(View.back, form.views, gradients))
     if replay and start_alike(given, (*qkv, out, dout)):
         allocators = tuple(map(execute.allocator, tensors, gradients))
         unstack = None if ctx.stacks is None else ctx.unstack

@@ -61,9 +61,13 @@ def note_learnt_rows(cache: Tensor) -> None:
         weakref.finalize(storage, caches_with_learnt_rows.discard, id(storage))
 
 
+def have_learnt_rows(*caches: Tensor) -> bool:
+    return not caches_with_learnt_rows.isdisjoint(id(x.untyped_storage()) for x in caches)
+
+
 def guard_cache(request: Request) -> bool:
     """Make the backward pass raise if it would leave out such rows' gradient. True if it would."""
-    if caches_with_learnt_rows.isdisjoint(id(x.untyped_storage()) for x in (request.k, request.v)):
+    if not have_learnt_rows(request.k, request.v):
         return False
     (request.q,) = _guard((request.q.detach(),), FIELDS[_CACHE], tensors_of(request))
     return True

@@ -4,7 +4,7 @@ A model makes the same call in each layer and each step, with only the addresses
 decoding the keys also grow with each step, so their length and strides can be changed too.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -42,8 +42,10 @@ class Form:
         self.views = views
         self.backwards: dict[Hashable, KnownBackward] = {}
 
-    def with_tensors(self, tensors: Iterable[Tensor]) -> Request:
-        """The request again, given what `tensors_of` took from it."""
+    def with_tensors(self, tensors: Sequence[Tensor]) -> Request:
+        """The request again, given what `tensors_of` took from it, or the caller's tensors."""
+        if self.views:
+            tensors = [*map(View.of, self.views, tensors[:3]), *tensors[3:]]
         values: dict[str, Any] = dict(zip(OPTION_FIELDS, self._options, strict=True))
         values.update(zip(self._fields, tensors, strict=True))
         return Request(**values)

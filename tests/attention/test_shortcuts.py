@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import flash_attn
 from flash_attn import scaled_dot_product_attention
+from flash_attn.backends import selection
 from flash_attn.core.request import Request
 from tests.attention.test_native_calls import ints, library, mock, randn  # noqa: F401
 
@@ -135,3 +137,21 @@ def test_a_packed_step_of_transformers(mock, ours):  # noqa: F811
         mock.saw(dq=dq.transpose(1, 2).view(10, 3, 16), dout=dout.flatten(0, 1))
 
     repeat(step)
+
+
+@pytest.mark.parametrize("rows", [3, 5], ids=["as many rows as heads", "more"])
+@pytest.mark.parametrize("forgets", [False, True])
+@pytest.mark.parametrize("route", ["sdpa", "transformers"])
+def test_checkpointing_saves_the_same_whether_a_call_is_known(mock, ours, route, forgets, rows):  # noqa: F811
+    def layer(*qkv):
+        if route == "sdpa":
+            return scaled_dot_product_attention(*qkv)
+        return ours.layer(*qkv, None).transpose(1, 2)
+
+    for _ in range(3):
+        *qkv, dout = randn(4, 2, rows, 3, 16).transpose(2, 3)
+        qkv = [x.requires_grad_() for x in qkv]
+        out = checkpoint(layer, *qkv, use_reentrant=False)
+        if forgets:
+            selection.reset()
+        assert all(map(torch.equal, torch.autograd.grad(out, qkv, dout), (dout, *qkv[1:])))

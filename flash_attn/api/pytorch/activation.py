@@ -116,8 +116,8 @@ def _attention(
         shortcut = _shortcuts.get(known) if known else None
         if shortcut and (out := shortcut(tensors)) is not None:
             return out
-        remember = partial(_shortcuts.remember, known, tensors) if known else None
-        if (out := _our_attention(q, k, v, mask, *options, remember)) is not None:
+        first_call = partial(_shortcuts.first_call, known, tensors) if known else None
+        if (out := _our_attention(q, k, v, mask, *options, first_call)) is not None:
             return out
     if enable_gqa:  # which torch 2.4 lacks
         unknown["enable_gqa"] = True
@@ -134,7 +134,7 @@ def _our_attention(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-    remember: Callable[[Request, Tensor], None] | None,
+    first_call: Callable[[Request], Tensor | None] | None,
 ) -> Tensor | None:
     """None leaves the call to PyTorch, which serves it or says what is wrong."""
     if not _is_ours(q, k, v, mask, dropout):
@@ -150,7 +150,7 @@ def _our_attention(
     if in_ring:
         return None
     try:
-        return attend_heads_first(q, k, v, mask, dropout, is_causal, scale, enable_gqa, remember)
+        return attend_heads_first(q, k, v, mask, dropout, is_causal, scale, enable_gqa, first_call)
     except Problem:
         return None
 

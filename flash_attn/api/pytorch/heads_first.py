@@ -8,7 +8,6 @@ from torch import Tensor
 
 from flash_attn.core.optional_tensors import check_broadcast
 from flash_attn.core.request import Request
-from flash_attn.core.stacking import start_alike
 from flash_attn.dispatch.attend import attend
 from flash_attn.dispatch.dtensor import is_dtensor
 from flash_attn_dist.errors import Problem
@@ -23,11 +22,11 @@ def attend_heads_first(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
-    remember: Callable[[Request, Tensor], None] | None = None,
+    first_call: Callable[[Request], Tensor | None] | None = None,
 ) -> Tensor:
     """`scaled_dot_product_attention` on our kernels. A contiguous query has a contiguous result.
 
-    `remember` gets the request and the result if that was written in place, by one call.
+    `first_call` is offered the request, unless that broadcasts. It returns the result or None.
     """
     is_usual = _have_common_axes(query, key, value, enable_gqa)
     q, k, v = (query, key, value) if is_usual else _with_common_axes(query, key, value, enable_gqa)
@@ -36,18 +35,17 @@ def attend_heads_first(
         scores = (*q.shape[:-1], k.shape[-2])[-axes:]
         check_broadcast("attn_mask", mask.shape, "(..., heads, seqlen_q, seqlen_k)", scores)
     if is_usual:
-        request, written = _attend(q, k, v, mask, dropout_p, is_causal, scale)
+        request = _request(q, k, v, mask, dropout_p, is_causal, scale)
+        if first_call and (out := first_call(request)) is not None:
+            return out
+        out = _attend(request)
     else:
         mask = None if mask is None else mask[(None,) * (q.dim() - mask.dim())]
-        written = _over_leading_axes(q, k, v, mask, dropout_p, is_causal, scale)
-    out, shape = written, (*q.shape[:-1], v.shape[-1])[-axes:]
+        out = _over_leading_axes(q, k, v, mask, dropout_p, is_causal, scale)
+    shape = (*q.shape[:-1], v.shape[-1])[-axes:]
     if out.shape != shape:
         out = out.reshape(shape)
-    if query.is_contiguous():  # callers `view` either layout
-        out = out.contiguous()
-    if remember and is_usual and start_alike([out], [written]):
-        remember(request, out)
-    return out
+    return out.contiguous() if query.is_contiguous() else out  # callers `view` either layout
 
 
 def _have_common_axes(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
@@ -119,10 +117,15 @@ def _over_leading_axes(
     if q.dim() > 4:
         q, k, v = (tensor.flatten(0, -4) for tensor in (q, k, v))
         mask = None if mask is None else mask.flatten(0, -4)
-    return _attend(q, k, v, mask, *options)[1]
+    return _attend(_request(q, k, v, mask, *options))
 
 
-def _attend(
+def _attend(request: Request) -> Tensor:
+    """The output reshapes to (batch, heads, seqlen_q, value_dim)."""
+    return attend(request, False)[0].transpose(1, 2)
+
+
+def _request(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -130,8 +133,8 @@ def _attend(
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
-) -> tuple[Request, Tensor]:
-    """From four axes. The output reshapes to (batch, heads, seqlen_q, value_dim)."""
+) -> Request:
+    """From four axes."""
     if mask is None and q.is_contiguous() and _heads_are_sequences(q, k, v):
         # The output is then contiguous as it is written.
         q, k, v = (tensor.flatten(0, 1).unsqueeze(1) for tensor in (q, k, v))
@@ -144,7 +147,7 @@ def _attend(
         right = queries - k.shape[2]
     request = Request(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), scale, -1, right)
     request.dropout, request.bias = dropout_p, mask
-    return request, attend(request, False)[0].transpose(1, 2)
+    return request
 
 
 def _heads_are_sequences(q: Tensor, k: Tensor, v: Tensor) -> bool:

@@ -51,8 +51,8 @@ def scaled_dot_product_attention(
         if shortcut and (out := shortcut(tensors)) is not None:
             return out
         if is_served(query, key, value, attn_mask, dropout_p):
-            remember = partial(_shortcuts.remember, known, tensors) if known else None
-            return attend_heads_first(query, key, value, attn_mask, *options, remember)
+            first_call = partial(_shortcuts.first_call, known, tensors) if known else None
+            return attend_heads_first(query, key, value, attn_mask, *options, first_call)
 
     if enable_gqa and not query.is_nested:  # torch 2.4 lacks this argument
         key, value = repeat_heads(key, query.shape[-3]), repeat_heads(value, query.shape[-3])

@@ -3,8 +3,8 @@
 In a small model the decisions take longer than the launch, which needs only the tensors' addresses.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,13 +13,14 @@ from torch import Tensor
 
 from flash_attn.backends import selection
 from flash_attn.backends.interface import Replay
-from flash_attn.core.request import Request
+from flash_attn.core.request import Request, tensors_of
 from flash_attn.core.stacking import View, start_alike
 from flash_attn.core.torch_compat import in_deterministic_mode
-from flash_attn.dispatch import autograd, execute, repeats
-from flash_attn.dispatch.attend import draw_rng_state
-from flash_attn.dispatch.missing_gradients import caches_with_learnt_rows
+from flash_attn.dispatch import execute, repeats
+from flash_attn.dispatch.autograd import needs_gradient
+from flash_attn.dispatch.missing_gradients import caches_with_learnt_rows, have_learnt_rows
 from flash_attn.dispatch.tracing import in_any_mode
+from flash_attn.dispatch.viewed import ViewedCall
 
 # From q, k, v and the call's other tensors, in the order of a request's fields, to the output.
 # It returns None, having done nothing, if it cannot serve them.
@@ -34,7 +35,7 @@ def signature(
     """Everything about a call but its addresses. None if it needs more than a launch."""
     if in_any_mode() or not type(q) is type(k) is type(v) is Tensor or q.is_nested:
         return None
-    if not _are_plain(map(type, options)):
+    if not _are_plain(map(type, options)) or (caches_with_learnt_rows and have_learnt_rows(k, v)):
         return None
     if mask is not None and (type(mask) is not Tensor or mask.requires_grad):
         return None
@@ -54,36 +55,54 @@ class Shortcuts(dict[Hashable, Shortcut]):
     def __init__(self, heads_first_output: bool = True) -> None:
         self._heads_first_output = heads_first_output
 
-    def remember(
-        self, call: Hashable, tensors: Sequence[Tensor], request: Request, out: Tensor
-    ) -> None:
-        """`request` has just run for these tensors, and has written to where `out` starts."""
-        trains = out.requires_grad  # it then has an LSE
-        known = repeats.look_up(request, trains)[1]
-        if known is None or (request.dropout and not trains):  # `_infer` could waste a seed
-            return
-        operands = [x for x in known.form.tensors_of(request) if x is not request.rng_state]
-        if not start_alike(operands, tensors):
-            return
-        new_out = execute.allocator(tensors[0], out)
-        shortcut: Shortcut = partial(_infer, known.replay, new_out)
+    def first_call(
+        self, call: Hashable, tensors: tuple[Tensor, ...], request: Request
+    ) -> Tensor | None:
+        """Run the request that was made of these tensors, and remember it if that can be done.
+
+        It returns None, having done nothing, for a call that needs more than views and a launch.
+        """
+        trains, others = needs_gradient(request), [x for x in tensors_of(request) if x is not None]
+        if list(map(id, others[3:])) != list(map(id, tensors[3:])):
+            return None
+        if (views := self._views(tensors, request)) is None:
+            return None
+        shortcut: Shortcut
         if trains:
-            if (views := self._views(tensors, request, out)) is None:
-                return
-            known = replace(known, form=repeats.Form(request, views), new_out=new_out)
-            shortcut = partial(_train, known, bool(request.dropout))
+            if any(math.prod(view.given) != math.prod(view.shape) for view in views):
+                return None  # the keys were cut
+            shortcut = viewed = ViewedCall(request, views)
+            out = viewed(tensors)
+        elif request.dropout:
+            return None
+        else:
+            out = views[3].back(execute.forward(request, False)[0])
+            known = repeats.look_up(request, False)[1]
+            if known is None or not start_alike(known.form.tensors_of(request), tensors):
+                return out
+            shortcut = partial(_infer, known.replay, execute.allocator(tensors[0], out))
         if len(self) >= repeats.CAPACITY:
             self.clear()
         self[call] = shortcut
+        return out
 
-    def _views(self, tensors: Sequence[Tensor], r: Request, out: Tensor) -> list[View] | None:
-        """None if a tensor was also cut or expanded."""
-        pairs = list(zip((r.q, r.k, r.v), tensors, strict=False))
-        if any(view.numel() != given.numel() for view, given in pairs):
+    def _views(self, tensors: Sequence[Tensor], r: Request) -> list[View] | None:
+        """Of q, k, v and the output. None if q is empty or expanded, or the output needs a copy."""
+        q = tensors[0]
+        if q.is_meta or q.ndim != 4 or not 0 < q.numel() == r.q.numel():
             return None
-        transposes = r.q.ndim == 3 or len(r.q) == len(tensors[0])  # else each head is a sequence
-        of_out = View(transposes and self._heads_first_output, (*r.q.shape[:-1], out.shape[-1]))
-        return [*(View(transposes, view.shape) for view, _ in pairs), of_out]
+        batch, heads, rows, _ = q.shape
+        transposes = r.q.ndim == 3 or len(r.q) == batch  # or else each head is a sequence
+        dim = r.v.shape[-1]
+        written = *r.q.shape[:-1], dim
+        if not self._heads_first_output:
+            of_out = View((batch, rows, heads, dim), False, written)
+        elif transposes and q.is_contiguous() and min(heads, rows) > 1:
+            return None
+        else:
+            of_out = View((batch, heads, rows, dim), transposes, written)
+        pairs = zip(tensors, (r.q, r.k, r.v), strict=False)
+        return [*(View(given.shape, transposes, view.shape) for given, view in pairs), of_out]
 
 
 def _infer(
@@ -91,11 +110,3 @@ def _infer(
 ) -> Tensor | None:
     out = new_out(tensors[0])
     return out if replay((*tensors, out, None)) else None
-
-
-def _train(known: repeats.Repeat, drops: bool, tensors: tuple[Tensor, ...]) -> Tensor | None:
-    if caches_with_learnt_rows:
-        return None
-    if drops:
-        tensors = *tensors[:3], draw_rng_state(tensors[0]), *tensors[3:]
-    return autograd.record_repeat(known, tensors)

@@ -65,15 +65,13 @@ def attention(
     offsets = call.offsets
     if not (call.is_described if offsets is None else call.has_only_band):
         return _by_dense_mask(call), None
-    if offsets is not None:
-        out = _run(call, request := _packed(call, *offsets)).unflatten(0, query.shape[:3:2])
-    elif isinstance(attention_mask, Mask) and attention_mask.keep is not None:
+    if offsets is None and isinstance(attention_mask, Mask) and attention_mask.keep is not None:
         return _with_padding_mask(call, attention_mask), None
-    else:
-        out = _run(call, request := _by_lengths(call))
-    if known:
-        _shortcuts.remember(known, tensors, request, out)
-    return out, None
+    request = _by_lengths(call) if offsets is None else _packed(call, *offsets)
+    if known and (out := _shortcuts.first_call(known, tensors, request)) is not None:
+        return out, None
+    out = _run(call, request)
+    return out if offsets is None else out.unflatten(0, query.shape[:3:2]), None
 
 
 def _repeatable(
