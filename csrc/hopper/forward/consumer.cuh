@@ -70,8 +70,7 @@ class ForwardConsumer {
     Scores scores;
     start_scores<NewJob>(scores);
     let_next_warpgroup_issue();
-    if (NewJob) set_up_rows();
-    expect_masks();
+    if (NewJob) set_up_rows(), expect_masks();
     if (!C::kFp8) v_.wait();
     finish<0>(scores);
     take_softmax<NewJob>(scores);
@@ -159,7 +158,7 @@ class ForwardConsumer {
 
   template <bool NewJob>
   FA_DEVICE void finish_pair(Scores& scores) {
-    expect_masks();
+    if (NewJob) expect_masks();
     finish<1>(scores);
     take_softmax<NewJob>(scores);
     finish_values();
@@ -209,6 +208,7 @@ class ForwardConsumer {
     QueryRow own[2];
     tile_of(job).own_rows(own, index_);
     mask_ = query_mask(band, own);
+    if constexpr (kHas<C, kBlockMask>) masks_.set_rows({own[0].position, own[1].position});
     if constexpr (kHas<C, kAlibi | kDropout>) {
       modifier_ = {params_.pass, job.sequence, own, __fdividef(1, params_.pass.scale)};
     }
@@ -266,6 +266,7 @@ class ForwardConsumer {
     if constexpr (NewJob && C::kFp8) take_scale(q);
     if constexpr (NewJob && kHas<C, kFp8Cache>) widen_queries(q);
     const auto keys = rows(shared_.k[NewJob || !kSequential ? k_.wait() : k_.stage()]);
+    if (!NewJob) expect_masks();  // issuing the products takes nearly as long as they run
     if (C::kPingPong) PingPongBarriers::sync(index_);
     start_product<T, C::kHeadDim>(scores, rows(q), keys);
   }
@@ -292,12 +293,8 @@ class ForwardConsumer {
   FA_DEVICE void expect_masks() {
     if constexpr (kHas<C, kBlockMask>) {
       const Step step = shared_.steps[k_.stage()];
-      key_ = uniform(step.first);
-      masks_.expect(step, [&] {
-        QueryRow own[2];
-        tile_of(current_job()).own_rows(own, index_);
-        return RowPair{own[0].position, own[1].position};
-      });
+      key_ = step.first;
+      masks_.expect(step);
     }
   }
 
