@@ -117,6 +117,23 @@ def test_decode_is_one_kernel_and_a_merge(full, rows, options, kernel):
     assert stems(outcome) == [kernel, "merge"]
 
 
+@pytest.mark.parametrize(
+    ("dim", "fp8", "blocks"), [(128, 0, 128), (128, 1, 256), (64, 0, 256), (256, 0, 256)]
+)
+def test_decode_has_two_blocks_on_an_sm_where_one_cannot_saturate_memory(full, dim, fp8, blocks):
+    (outcome,) = outcomes(full, cached(1, 1, (64, 16), 32768, (dim, dim), fp8_cache=fp8))
+    assert outcome.launches[0].blocks == blocks
+
+
+@pytest.mark.parametrize(("keys", "kernels"), [(1000, []), (4000, ["merge"])])
+def test_a_short_cache_without_lengths_needs_no_merge(full, keys, kernels):
+    made = Described("forward", 1, (32, 8), (128, 128), q_rows=1, k_rows=keys, k_batches=1)
+    for name, shape in {"q": (1, 32), "out": (1, 32), "k": (keys, 8), "v": (keys, 8)}.items():
+        made.tensor(f"attention.{name}", *shape, 128)
+    (outcome,) = outcomes(full, made.call)
+    assert stems(outcome) == ["portable_decode", *kernels]
+
+
 @pytest.mark.parametrize("widths", [(101, 100), (96, 100), (100, 0)], ids=str)
 def test_an_unaligned_cache_must_round_up_to_the_head_sizes(full, widths):
     call = cached(1, 1, (8, 2), 64, (104, 104), (100, 100))

@@ -27,12 +27,12 @@ struct Decode : V {
   static constexpr bool kGeneral = General;
   static constexpr Role kRole = General ? (kFp8 ? Role::kGeneralFp8Decode : Role::kGeneralDecode)
                                         : (kFp8 ? Role::kFp8Decode : Role::kDecode);
-  // Room for three blocks keeps registers free, so that the merge can be resident early. Widening
-  // FP8 needs those registers, and so does a bias.
-  static constexpr int kBlocks = kFp8 || General ? 2 : 3;
+  // On an SM. A third gains nothing, and the registers that it would leave slow the loop.
+  static constexpr int kBlocks = 2;
   static constexpr int kWarps = decode_tile(V::kHeadDim).warps, kThreads = 32 * kWarps;
   static constexpr int kStages = decode_tile(V::kHeadDim).stages * 2 / kCacheBytes;
   static constexpr int kQueries = 16, kKeys = 16 * kWarps;
+  static constexpr int kSlice = ceil_div(V::kHeadDim, kThreads) * 32;  // columns that a warp writes
 
   using KeyTile = Tile<16, kCacheBytes * V::kHeadDim>;
   struct Stage {
@@ -42,7 +42,7 @@ struct Decode : V {
   };
   union PerWarp {
     Stage stages[kStages];
-    WarpResult<V::kHeadDim> result;
+    WarpVectors<V::kHeadDim> result;
   };
   union Storage {
     PerWarp warps[kWarps];
@@ -93,7 +93,7 @@ FA_DEVICE void add_bias(Accumulator<16>& scores, const Bias& bias, const Sequenc
 }
 
 template <class C>
-FA_DEVICE void decode_rows(const DecodeParams& params, const Sequence& s, const Segment& segment,
+FA_DEVICE void decode_rows(const DecodeParams& params, const Reach& reach, const Segment& segment,
                            const FoldedQueries& queries, uint64_t policy) {
   using T = typename C::Element;
   constexpr int kDim = C::kHeadDim, kStages = C::kStages;
@@ -101,8 +101,8 @@ FA_DEVICE void decode_rows(const DecodeParams& params, const Sequence& s, const 
   auto& stages = shared.warps[warp()].stages;
   const Pass& p = params.pass;
   const Part part = segment.part;
-  const Band band(p, s);
-  const Range keys = keys_in_reach(p, s);
+  const Sequence& s = reach.s;
+  const Range keys = reach.keys;
   const int first = keys.begin + segment.tiles.begin * C::kKeys, begin = first + 16 * warp();
   const int end = min(keys.begin + segment.tiles.end * C::kKeys, keys.end);
 
@@ -128,7 +128,7 @@ FA_DEVICE void decode_rows(const DecodeParams& params, const Sequence& s, const 
 
   QueryRow own[2];
   queries.own_rows(own, 0);
-  const RowMask mask = query_mask(band, own);
+  const RowMask mask = query_mask(Band(p, s), own);
   const ScoreModifier modifier(p, s, own);
   cp_async_wait<kStages - 1>();
   __syncwarp();
@@ -167,10 +167,10 @@ FA_DEVICE void decode_rows(const DecodeParams& params, const Sequence& s, const 
     if (pageless < mask.visible[r].end) softmax.sum[r] = not_a_number();
   }
   __syncwarp();
-  join_warps(shared.warps, out[0], softmax);
-  if (warp() == 0) {
-    const float gain = products.finish(params, s.index, queries.kv_head, out[0]);
-    write_output<T>(params, s, part, own, out[0], softmax, gain);
+  Accumulator<C::kSlice> slice = join_columns<C::kSlice>(shared.warps, out[0], softmax);
+  if (const int column = warp() * C::kSlice; column < kDim) {
+    const float gain = products.finish(params, s.index, queries.kv_head, slice);
+    Epilogue(params, s, part, own, softmax, gain).write<T>(params, s, part, own, slice, column);
   }
   __syncthreads();
 }
@@ -205,15 +205,17 @@ __global__ __launch_bounds__(C::kThreads,
   };
   record({1});
   while (!share.done()) {
-    const Sequence s = find_sequence(p, share.sequence());
-    const Segment segment = share.take(s);
+    const Reach reach = find_reach(p, share.sequence());
+    const Sequence& s = reach.s;
+    const Segment segment = share.take(reach);
     const Part& part = segment.part;
     if (part.count == 0) continue;
     if (part.index == 0 && part.count > 1) record({part.count, part.first_row, 0, s.index});
     // The host sized the grid from a hint, so a block takes further row tiles if there are any.
-    const int step = units.value / p.kv_heads * 16;
-    for (int first = unit / p.kv_heads * 16; first < s.q.length * p.group.value; first += step) {
-      decode_rows<C>(params, s, segment, {p.group, unit % p.kv_heads, first}, share.policy());
+    const int tile = params.kv_heads.divide(unit), kv_head = unit - tile * p.kv_heads;
+    const int step = params.kv_heads.divide(units.value) * 16;
+    for (int first = tile * 16; first < s.q.length * p.group.value; first += step) {
+      decode_rows<C>(params, reach, segment, {p.group, kv_head, first}, share.policy());
     }
   }
   if (!p.queries.offsets) return;

@@ -26,6 +26,7 @@ struct Shares {
 
 struct DecodeParams : ForwardParams {
   Shares shares;
+  Divisor kv_heads;
   bool appends;  // whether the kernel appends `new_rows` itself
   NewRows new_rows;
 };

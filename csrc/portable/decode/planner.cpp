@@ -37,6 +37,15 @@ const Entry& decode_kernel(const ForwardCall& call, const Needs& needs) {
   return kernel ? *kernel : find_kernel(needs);
 }
 
+// Whether one block on each SM saturates memory; more streams are then a little slower. A warp's
+// step takes about as long however few bytes it loads, and a block for wide heads has half as many
+// warps.
+bool one_block_saturates(const ForwardCall& call, const Entry& kernel) {
+  const Pass& p = call.pass;
+  const int key_bytes = std::min((p.head_dim + p.value_dim) * call.key_bytes(), 512);
+  return key_bytes * kernel.keys > 24 * 1024 && call.longest_q * p.group.value <= kernel.queries;
+}
+
 struct Division {
   Shares shares;
   int fixed_parts;
@@ -51,26 +60,31 @@ Division divide_keys(const ForwardCall& call, const Needs& needs, const Entry& k
   };
   if (p.batch > kMostSharedSequences) return fixed(1);
   if (call.splits()) return fixed(call.splits());
-  // One block on each SM saturates memory, and more streams are a little slower.
-  const int one_each = std::max(call.multiprocessors / units, 1);
-  const int resident = std::min(resident_blocks(needs, kernel), 2) * call.multiprocessors / units;
+  const int room = std::min(resident_blocks(needs, kernel), 2) * call.multiprocessors;
+  const int resident = room / units;
+  const int enough =
+      std::max((one_block_saturates(call, kernel) ? call.multiprocessors : room) / units, 1);
   if (most <= 2 || resident <= 1) return fixed(1);
-  if (p.batch == 1) return fixed(one_each);
-  // Short caches and windows cannot be far out of balance, and enough of them need no merge.
   const int64_t bytes =
       int64_t{call.key_bytes()} * call.visible_keys() * (p.head_dim + p.value_dim);
-  if (bytes <= 512 * 1024 && 3 * p.batch >= one_each) return fixed(1);
-  if (bytes <= 1024 * 1024 && p.batch <= one_each) return fixed(one_each / p.batch);
+  // A cache without lengths grows by concatenation, and so runs eagerly. While it is short, a
+  // workspace and a merge cost the host more than they save the GPU.
+  const bool eager = !p.keys.used && !p.cache.page_table;
+  if (eager && bytes <= 512 * 1024 && call.visible_keys() <= 1024) return fixed(1);
+  if (p.batch == 1) return fixed(enough);
+  // Short caches and windows cannot be far out of balance, and enough of them need no merge.
+  if (bytes <= 512 * 1024 && 3 * p.batch >= enough) return fixed(1);
+  if (bytes <= 1024 * 1024 && p.batch <= resident) return fixed(enough / p.batch);
   // A share that goes on to a second sequence stalls, unless another block on its SM hides that.
   // Equal sequences avoid it if the number of shares is a multiple of theirs.
   const auto aligned = [&](int shares) {
     const int multiple = shares / p.batch * p.batch;
     return 10 * multiple >= 9 * shares ? multiple : 0;
   };
-  const int even = aligned(one_each)   ? aligned(one_each)
+  const int even = aligned(enough)     ? aligned(enough)
                    : aligned(resident) ? aligned(resident)
                                        : resident;
-  const int whole = std::clamp(resident - p.batch + 1, 0, one_each);
+  const int whole = std::clamp(resident - p.batch + 1, 0, enough);
   return {{std::max(even, whole ? whole + p.batch - 1 : 0), even, whole}, 1};
 }
 
@@ -106,6 +120,7 @@ void plan_decode(const ForwardCall& call, const Needs& needs, Plan& plan) {
   const int units = p.kv_heads * ceil_div(call.longest_q * p.group.value, kernel.queries);
   const auto [shares, parts] = divide_keys(call, needs, kernel, units);
   params.shares = shares;
+  params.kv_heads = Divisor(p.kv_heads);
   params.shares.fit(p.batch);
   params.partials.fixed_parts = Divisor(parts);
   params.partials.longest_q = call.longest_q;

@@ -30,7 +30,10 @@ class PlainProducts {
   }
 
   // Puts the output in order, and returns its factor.
-  static FA_DEVICE float finish(const ForwardParams&, int, int, Accumulator<Dim>&) { return 1; }
+  template <int Columns>
+  static FA_DEVICE float finish(const ForwardParams&, int, int, Accumulator<Columns>&) {
+    return 1;
+  }
 
  private:
   OperandOf<T, Dim> q_;
@@ -92,9 +95,10 @@ class Fp8Products {
   }
 
   // Of each 16 columns, a row's lane t holds 4t, 4t + 2, 4t + 1 and 4t + 3, in this order.
+  template <int Columns>
   static FA_DEVICE float finish(const ForwardParams& params, int sequence, int kv_head,
-                                Accumulator<Dim>& out) {
-    const Accumulator<Dim> held = out;
+                                Accumulator<Columns>& out) {
+    const Accumulator<Columns> held = out;
     out.each([&](float& x, int r, int c) {
       const int holder = c / 2 % 2 * 2 + lane() % 4 / 2, first = c / 4 * 4 + c % 2 * 2;
       const float even = __shfl_sync(kAllLanes, held(r, first), holder, 4);

@@ -10,15 +10,26 @@
 #include "portable/decode/params.h"
 #include "shared/mask.cuh"
 #include "shared/schedule.cuh"
+#include "shared/usual_pass.cuh"
 
 namespace fa::portable {
 
 // In tiles: what starting a sequence costs, the smallest share, and the largest of a short call.
 inline constexpr int kSequenceCost = 2, kSmallestShare = 2, kShortShare = 24;
 
-// The keys that any query of a sequence sees.
-FA_DEVICE Range keys_in_reach(const Pass& p, const Sequence& s) {
-  return s.q.length > 0 ? Band(p, s).keys_of(Range{0, s.q.length}) : Range{};
+struct Reach {
+  Sequence s;
+  Range keys;  // that any of its queries sees
+};
+
+// Of a sequence of the batch, and not of a filler.
+FA_DEVICE Reach find_reach(const Pass& pass, int index) {
+  return with_usual_pass(pass, [&](const Pass& p) {
+    __builtin_assume(0 <= index && index < p.batch && !is_filler(index, p.batch));
+    const Sequence s = find_sequence(p, index);
+    const Range keys = Band(p, s).keys_of(Range{0, s.q.length});
+    return Reach{s, {keys.begin, s.q.length > 0 ? keys.end : keys.begin}};
+  });
 }
 
 // One sequence's tiles within a share.
@@ -45,9 +56,8 @@ class Share {
     total = __reduce_add_sync(kAllLanes, total);
     evicts_ = total <= shares.most_evicted;
     padded_ = total <= shares.whole * kShortShare;
-    size_ = padded_ ? ceil_div(total, shares.whole)
-                    : ceil_div(total + kSequenceCost * (shares.buckets - 1), shares.even);
-    size_ = max(size_, kSmallestShare);
+    const unsigned line = total + (padded_ ? 0 : kSequenceCost * (shares.buckets - 1));
+    size_ = max(int(ceil_div(line, padded_ ? shares.whole : shares.even)), kSmallestShare);
     find_first_sequence(lengths);
     __syncthreads();
   }
@@ -59,17 +69,18 @@ class Share {
   FA_DEVICE uint64_t policy() const { return evicts_ ? kEvictFirst : kEvictNormal; }
 
   // Moves past the current sequence. The segment has no part if the share holds none of its tiles.
-  FA_DEVICE Segment take(const Sequence& s) {
-    if (params_.shares.count == 0) return take_fixed_part(s);
-    const int length = length_of(s), start = start_;
+  FA_DEVICE Segment take(const Reach& reach) {
+    const int length = length_of(reach), start = start_;
+    if (params_.shares.count == 0) return take_fixed_part(reach.s, length);
     ++sequence_;
     start_ += cost_of(length);
-    const int first = start / size_, count = (start + length - 1) / size_ - first + 1;
+    const int first = unsigned(start) / size_, last = unsigned(start + length - 1) / size_;
+    const int count = last - first + 1;
     if (index_ >= first + count) return {{0, 0}};
     // At most one split sequence starts in a share, so two places for each share are enough.
     const int rows = params_.partials.longest_q * params_.pass.heads;
     const Part part{index_ - first, count, 2 * first * rows};
-    const int size = padded_ ? ceil_div(length, count) : size_;
+    const int size = padded_ ? ceil_div(unsigned(length), count) : size_;
     const int begin = padded_ ? part.index * size : index_ * size - start;
     return {part, {max(begin, 0), part.index + 1 == count ? kPastEnd : begin + size}};
   }
@@ -77,11 +88,11 @@ class Share {
  private:
   static constexpr int kPastEnd = kMaxLength / TileKeys;
 
-  FA_DEVICE Segment take_fixed_part(const Sequence& s) {
+  FA_DEVICE Segment take_fixed_part(const Sequence& s, int length) {
     const Divisor& parts = params_.partials.fixed_parts;
     const Split split = fixed_split(params_, s.index, s.q.length);
     const int part = index_ - s.index * parts.value;
-    const int size = parts.divide(length_of(s) + parts.value - 1);
+    const int size = parts.divide(length + parts.value - 1);
     sequence_ = params_.pass.batch;
     if (part >= split.parts) return {{0, 0}};
     return {{part, split.parts, split.first_row},
@@ -90,10 +101,9 @@ class Share {
 
   // A sequence with more queries than the caller's hint has no room for partial results, so it
   // counts as one tile.
-  FA_DEVICE int length_of(const Sequence& s) const {
-    if (s.q.length > params_.partials.longest_q) return 1;
-    return clamp(ceil_div(keys_in_reach(params_.pass, s).size(), TileKeys), 1,
-                 params_.shares.longest);
+  FA_DEVICE int length_of(const Reach& reach) const {
+    const int most = reach.s.q.length > params_.partials.longest_q ? 1 : params_.shares.longest;
+    return clamp(ceil_div(unsigned(reach.keys.size()), TileKeys), 1, most);
   }
 
   // With the cost of starting each sequence but the first.
@@ -102,13 +112,13 @@ class Share {
     const int first = bucket * params_.shares.bucket;
     int length = -kSequenceCost, i = min(first + params_.shares.bucket, p.batch);
     do {
-      length += length_of(find_sequence(p, --i)) + kSequenceCost;
+      length += length_of(find_reach(p, --i)) + kSequenceCost;
     } while (i > first);
     return length;
   }
 
   FA_DEVICE int cost_of(int length) const {
-    return padded_ ? ceil_div(length, size_) * size_ : length + kSequenceCost;
+    return padded_ ? ceil_div(unsigned(length), size_) * size_ : length + kSequenceCost;
   }
 
   // The first of its bucket, that is. take() passes over those that end before the share.
