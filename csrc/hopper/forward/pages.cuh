@@ -80,7 +80,10 @@ class Gather {
   FA_DEVICE void run(Producer<Stages>& ring, AnyTile (&tiles)[Stages], const Job& job) const {
     FA_ROLLED for (int tile = 0;; tile = uniform(tile + 1)) {
       const int first = job.tiles.begin + tile * kRows;
-      if (tile < job.tiles.count) find_rows(job, first);
+      if (tile < job.tiles.count) {
+        if (Checks) check_pages(job, first);
+        find_rows(job, first);
+      }
       if (tile > 0) {
         cute::cp_async_wait<0>();
         fence_async_proxy();
@@ -91,7 +94,6 @@ class Gather {
       const int rows = job.sequence.k.length - first;
       rows >= kRows&& dim_ == 128 / sizeof(T) * AnyTile::kPanels ? copy_rows<true>(stage, rows)
                                                                  : copy_rows<false>(stage, rows);
-      if (Checks) check_pages(job, first);
     }
   }
 
@@ -106,25 +108,25 @@ class Gather {
       const char* source = from_.at(found.page, found.row, p_.group.divide(job.head));
       // The four rows in sixteen that one lane will copy lie together.
       sources_[(row & ~15) + (row & 3) * 4 + (row >> 2 & 3)] = source;
-      FA_UNROLL for (int byte = 0; byte < 128 * AnyTile::kPanels; byte += 128) {
-        if (byte / int(sizeof(T)) < dim_)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(source + byte));
-      }
     }
     __syncwarp();
   }
 
-  // While the tile's copies are in flight.
+  // Its loads are in flight together, and leave the tile's entries in L1 for find_rows.
   FA_DEVICE void check_pages(const Job& job, int first) const {
+    const Cache& cache = p_.cache;
     const Span& keys = job.sequence.k;
-    int pageless = kMaxLength;
-    FA_UNROLL for (int row = 0; row < kRows; row += 32) {
-      const int key = max(first + min(row + int(thread_index() % 32), kRows - 1), job.lowest_key);
-      const int page =
-          key < keys.length ? look_up_page(p_.cache, keys.batch, keys.start + key).page : 0;
-      pageless = min(pageless, if_pageless(p_.cache, page, key));
+    const int begin = max(first, job.lowest_key), end = min(first + kRows, keys.length);
+    const int own = cache.page_size.divide(keys.start + begin) + thread_index() % 32;
+    const int last = begin < end ? cache.page_size.divide(keys.start + end - 1) : -1;
+    const int* entries = cache.page_table + keys.batch * cache.page_table_stride + own;
+    int missing = -1;
+    FA_UNROLL for (int i = (kRows - 1) / 32 * 32; i >= 0; i -= 32) {
+      const unsigned page = own + i <= last ? entries[i] : 0;
+      if (page >= unsigned(cache.batches)) missing = own + i;
     }
-    spoil(p_, job, pageless);
+    const int key = max(missing * cache.page_size.value - keys.start, begin);
+    spoil(p_, job, missing < 0 ? kMaxLength : key);
   }
 
   // Eight lanes copy each row. A Whole tile needs no bounds.
