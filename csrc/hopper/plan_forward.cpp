@@ -30,7 +30,10 @@ QueryTiling forward_tiling(const ForwardCall& call, const Needs& needs, const Wo
   if (needs.role == Role::kMaskedForward && !folds_under_mask(call))
     return {find_kernel(needs), call.pass.group.value, 1, false};
   const auto kernel = [&](int queries) { return &find_kernel(needs.as(needs.role, queries)); };
-  if (!call.has(kInvariance)) return choose_tiling(call, load, {kernel(128), kernel(192)});
+  if (!call.has(kInvariance)) {
+    const QueryTiling best = choose_tiling(call, load, {kernel(128), kernel(192)});
+    return widens_ahead(call, *best.kernel) ? shorten_if_faster(call, load, best) : best;
+  }
   // One tiling for every batch: that of a long prefill, with few enough chunks for decode.
   const int group = call.pass.group.value, heads = ceil_div(group, ceil_div(group, 64));
   return {*kernel(tall_tile_speed(needs.size, heads) > 1 ? 192 : 128), group, heads, false};
@@ -57,6 +60,17 @@ void plan_transposition(const ForwardCall& call, Needs needs, ForwardParams& par
   ForwardParams ahead = params;
   ahead.schedule = call.memory_order(p.keys, kTransposedKeys, p.kv_heads);
   plan.launches.push_back({*kernel, ahead.schedule.count, ahead, maps});
+}
+
+// Over an FP8 cache, TMA reads only the keys that are widened ahead. Each warp of the producer
+// copies a quarter of their tile.
+void plan_widened_maps(const ForwardCall& call, const Entry& kernel, ForwardParams& params,
+                       MapShapes& maps, Plan& plan) {
+  const Pass& p = call.pass;
+  plan_widening(call, kernel, FA_FP16, params, plan);
+  const WidenedKeys& copy = params.widened;
+  maps.k = copy.k.data ? MapShape{copy.k, 2, p.kv_heads, p.head_dim, kernel.keys / 4, 1} : maps.q;
+  maps.v = copy.v.data ? MapShape{copy.v, 2, p.kv_heads, p.value_dim, kernel.keys / 4, 1} : maps.q;
 }
 
 // TMA copies boxes of a page. They must be large enough to be fast, and no left pad may end inside.
@@ -90,7 +104,6 @@ void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan) {
   // Latent attention stages no output, so that map serves qv.
   MapShapes maps = tiling.maps(params.pass, needs.latent ? params.qv : p.out,
                                params.page_box > 0 ? params.page_box : kernel.keys);
-  if (call.has(kFp8Cache)) maps.k = maps.v = maps.q;  // which are not used
   maps.bias = bias_map(call, kernel);
   if (kernel.element == FA_E4M3) plan_transposition(call, needs, params, maps, plan);
 
@@ -113,6 +126,7 @@ void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan) {
     // This one must not start early: the attention kernel reads its inputs without waiting for it.
     plan.launches.emplace_back(support_kernel(Role::kZeroCounter), 1, order.counter).pdl = false;
   }
+  if (call.has(kFp8Cache)) plan_widened_maps(call, kernel, params, maps, plan);
   const int jobs = order.count + params.last_wave.schedule.count;
   plan.add_main({kernel, std::min(jobs, call.multiprocessors), params, maps});
   plan_merge(call, p.batch, params, plan);

@@ -93,4 +93,11 @@ QueryTiling choose_tiling(const Call& call, const Workload& load,
   return best;
 }
 
+QueryTiling shorten_if_faster(const Call& call, const Workload& load, const QueryTiling& tiling) {
+  constexpr double kSpeed = 0.95;  // beside a kernel that is made for two warpgroups
+  if (tiling.warpgroups < 3 || tiling.fold.head_step || load.splits) return tiling;
+  const QueryTiling shorter = tiling.with_two_warpgroups();
+  return estimate(call, load, shorter) < kSpeed * estimate(call, load, tiling) ? shorter : tiling;
+}
+
 }  // namespace fa::hopper

@@ -38,6 +38,13 @@ struct QueryTiling {
   int warpgroups, positions;
   Fold fold;
 
+  // In the sequential order, a third warpgroup may stay idle.
+  QueryTiling with_two_warpgroups() const {
+    QueryTiling shorter = *this;
+    shorter.warpgroups = 2, shorter.positions = 2 * fold.position_step;
+    return shorter;
+  }
+
   int units(const Pass& p) const { return p.kv_heads * fold.chunks.value; }
 
   Schedule schedule(const Call& call, const Axis& axis, int tile) const {
@@ -67,5 +74,8 @@ int last_wave_start(const Call& call, const Workload& load, const QueryTiling& t
 // The kernel and the fold with the least estimated time.
 QueryTiling choose_tiling(const Call& call, const Workload& load,
                           std::initializer_list<const Entry*> kernels);
+
+// For a kernel in the sequential order that has only a tall tile.
+QueryTiling shorten_if_faster(const Call& call, const Workload& load, const QueryTiling& tiling);
 
 }  // namespace fa::hopper

@@ -89,6 +89,7 @@ FA_DEVICE void widen_tile(AnyTile& tile) {
   const OwnPlaces<Threads, AnyTile> own;
   constexpr int kPanels = AnyTile::kPanels, kCount = ceil_div(AnyTile::kRows, own.kDown) * kPanels;
   constexpr int kInFlight = kCount % 4 ? kCount % 2 ? 1 : 2 : 4;
+  asm volatile("" ::: "memory");  // CuTe's wait does not tell the compiler that it orders memory
   if (!own.exist()) return;
   FA_UNROLL for (int first = 0; first < kCount; first += kInFlight) {
     uint2 x[kInFlight];
@@ -102,17 +103,5 @@ FA_DEVICE void widen_tile(AnyTile& tile) {
     }
   }
 }
-
-// In place of an InFlight.
-template <class T, int Threads, class AnyTile>
-struct Fp8InFlight {
-  static FA_DEVICE Fp8Into<AnyTile>& to(AnyTile& tile) { return fp8_into(tile); }
-
-  static FA_DEVICE void land(AnyTile& tile) {
-    cp_async_wait<0>();
-    asm volatile("" ::: "memory");
-    widen_tile<T, Threads>(tile);
-  }
-};
 
 }  // namespace fa::portable

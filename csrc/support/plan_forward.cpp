@@ -19,6 +19,11 @@ int64_t output_rows(const ForwardCall& call) {
   return p.heads * (p.queries.offsets ? std::min<int64_t>(positions, p.queries.rows) : positions);
 }
 
+// The queries for which widening a key once, ahead, costs less than it does in each of their tiles.
+int fewest_readers(const ForwardCall& call, const Entry& kernel) {
+  return ceil_div(std::max(5 * kernel.queries, 512), call.pass.group.value);
+}
+
 }  // namespace
 
 ForwardParams forward_params(const ForwardCall& call) {
@@ -80,6 +85,40 @@ void plan_append(const ForwardCall& call, ForwardParams& params, Plan& plan) {
   }
   plan.launches.push_back({support_kernel(Role::kAppend, call.element()),
                            append.keys.count + append.queries.count, append});
+}
+
+bool widens_ahead(const ForwardCall& call, const Entry& kernel) {
+  const Window& window = call.pass.window;
+  const int64_t width = int64_t{window.left} + window.right + 1;
+  const int chunk = window.chunked ? window.chunk.value : kMaxLength;
+  return call.has(kFp8Cache) &&
+         std::min<int64_t>({call.longest_q, width, chunk}) >= fewest_readers(call, kernel);
+}
+
+void plan_widening(const ForwardCall& call, const Entry& reader, fa_element element,
+                   ForwardParams& params, Plan& plan) {
+  constexpr int kMostKeysPerQuery = 64, kBytesPerSm = 2 << 20;
+  if (!widens_ahead(call, reader)) return;
+  const Pass& p = call.pass;
+  const int fewest = fewest_readers(call, reader);
+  const int64_t batches = p.queries.offsets ? 1 : p.batch, queries = batches * p.queries.rows;
+  const int64_t key_bytes = int64_t{2} * p.kv_heads * (p.head_dim + p.value_dim);
+  const int64_t affordable =
+      int64_t{kBytesPerSm} * call.device.multiprocessors / key_bytes / queries;
+  const int shortest = p.queries.offsets || p.queries.used ? fewest : p.queries.rows;
+  const int useful = std::min(ceil_div(call.visible_keys(), shortest), kMostKeysPerQuery);
+  const int each = int(std::max<int64_t>(std::min<int64_t>(affordable, useful), 1));
+  const auto reserve = [&](int width) {
+    const int64_t row = 2 * width, head = row * each * p.queries.rows, entry = head * p.kv_heads;
+    return Tensor{plan.arena.take<char>(batches * entry), entry, row, head};
+  };
+  params.widened = {reserve(p.head_dim), reserve(p.value_dim), each, fewest};
+
+  const Entry& kernel = support_kernel(Role::kWiden, element);
+  ForwardParams ahead = params;
+  ahead.schedule = call.schedule(p.queries, {kernel.queries, p.kv_heads, each});
+  ahead.schedule.tail_tiles = kMaxLength;  // all heads of a tile together, as they lie in memory
+  plan.launches.push_back({kernel, ahead.schedule.count, ahead});
 }
 
 int64_t most_evicted_keys(const ForwardCall& call) {

@@ -11,6 +11,12 @@ NewRows new_rows(const ForwardCall& call);
 // If the call appends, launches that. With RoPE, `params` then reads a rotated copy of q.
 void plan_append(const ForwardCall& call, ForwardParams& params, Plan& plan);
 
+// Whether so many tiles of this kernel read each key of an FP8 cache, that it is widened only once.
+bool widens_ahead(const ForwardCall& call, const Entry& kernel);
+// If so, launches that. `reader` is the attention kernel, and multiplies in `element`.
+void plan_widening(const ForwardCall& call, const Entry& reader, fa_element element,
+                   ForwardParams& params, Plan& plan);
+
 // Keys that are read once should not push out what other kernels have left in L2. So up to this
 // many, over the whole batch, are evicted first. A larger call streams a little faster without
 // that.

@@ -7,6 +7,7 @@
 #include "support/prepare_convert.cuh"
 #include "support/sort.cuh"
 #include "support/split.cuh"
+#include "support/widen.cuh"
 
 namespace fa::support {
 
@@ -22,6 +23,7 @@ template <class T>
 static bool add_all() {
   instantiate(append<T>);
   if constexpr (!TypeOf<T>::kFp8) {
+    instantiate(widen<T>);
     instantiate(merge<T>);
     instantiate(prepare<T>);
     instantiate(convert<T>);

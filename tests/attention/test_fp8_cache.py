@@ -115,6 +115,60 @@ def test_prefill_and_drafts(on, kind, dtype):
     assert_widening_kernels(on)
 
 
+# With 64 heads in a group, 16 queries have their keys widened ahead, and room for 1,024 of them.
+# The head size, the page size, the keys of each sequence, and options.
+AHEAD = {
+    "beyond its room": (64, 16, [1100], {"causal": True}),
+    "window": (128, 3, [300, 0, 20], {"window_size": (70, 0)}),
+    "dense and split": (112, 0, [700, 130], {"num_splits": 2, "softcap": 5.0}),
+    "invariant": (128, 16, [1300], {"window_size": (1100, 0), "num_splits": 1}),
+    "d256": (256, 16, [1100, 90], {"causal": True}),
+    "d512": (512, 16, [1100], {"causal": True}),
+}
+
+
+@pytest.mark.parametrize("dtype", sampled([torch.bfloat16, torch.float16], torch.bfloat16), ids=str)
+@pytest.mark.parametrize("kind", sampled(AHEAD, "beyond its room", "window"))
+def test_keys_that_many_queries_read(on, kind, dtype):
+    dim, page, used, options = AHEAD[kind]
+    cache = Fp8Cache(on, used, dim, page, (len(used), 2))
+    q, whole = on.randn(len(used), 16, 128, dim, dtype=dtype), cache.table
+    if "window_size" in options:  # the pages before a window may be freed
+        cache.table = whole.clone()
+        cache.table[0, : (used[0] - 16 - options["window_size"][0]) // page] = -1
+    out = cache.attend(q, page, **options)
+    cache.table = whole
+    cache.check(out, q, **{name: x for name, x in options.items() if name != "num_splits"})
+
+
+def test_only_the_prefills_of_a_mixed_batch_are_widened_ahead(on):
+    cache, lengths = Fp8Cache(on, [200, 515, 90, 300], 128, 16, (4, 2)), [1, 40, 3, 33]
+    q, cu_q, cu_k = on.randn(77, 64, 128), on.ints(offsets(lengths)), on.ints(offsets(cache.used))
+    options = {"causal": True, "block_table": cache.pages(), **cache.descales}
+    out = flash_attn_varlen_func(q, *cache.stores, cu_q, cu_k, 40, 515, **options)
+    for b, (got, x) in enumerate(zip(out.split(lengths), q.split(lengths), strict=True)):
+        assert_close(got, cache.wanted(b, x, causal=True))
+
+
+@pytest.mark.sanitize
+def test_a_missing_page_among_widened_keys_spoils_the_rows_that_see_it(on):
+    cache, q = Fp8Cache(on, [200], 128, 4, ()), on.randn(1, 16, 128, 128)
+    wanted = cache.wanted(0, q[0], causal=True)
+    cache.stores = [x.float().nan_to_num().to(FP8) for x in cache.stores]  # one page stands in
+    cache.table[0, 192 // 4] = -1
+    out = cache.attend(q, 4, causal=True)[0]
+    assert_close(out[:8], wanted[:8])
+    assert out[8:].isnan().all()
+
+
+def test_widening_ahead_changes_no_bit(on):
+    if on.family in ("reference", "triton"):
+        pytest.skip("only the native kernels do that")
+    cache, q = Fp8Cache(on, [330], 128, 16, ()), on.randn(1, 16, 128, 128)
+    whole, last = (cache.attend(x, 16, causal=True, num_splits=1) for x in (q, q[:, -1:]))
+    assert torch.equal(whole[:, -1:], last)
+
+
 def test_left_pad_in_a_prefill(on):
     cache, q = Fp8Cache(on, [300], 128, 16, ()), on.randn(1, 40, 8, 128)
     out = cache.attend(q, 16, causal=True, cache_leftpad=on.ints([37]))

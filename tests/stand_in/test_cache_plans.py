@@ -95,11 +95,28 @@ def main_fields(outcome):
     ],
 )
 def test_an_fp8_cache_needs_no_workspace_for_its_capacity(full, gpu, shape, dims, kernel):
-    calls = (cached(*shape, capacity, dims, fp8_cache=1) for capacity in (1 << 16, 1 << 20))
+    calls = (cached(*shape, capacity, dims, fp8_cache=1) for capacity in (1 << 17, 1 << 20))
     small, large = outcomes(full, *calls, gpu=gpu)
     assert kernel in stems(small) and stems(small) == stems(large)
-    assert small.workspace_bytes == large.workspace_bytes < 128 << 20
+    assert small.workspace_bytes == large.workspace_bytes < 280 << 20
     assert list(workspace.faults(large)) == []
+
+
+@pytest.mark.parametrize("gpu", ["H100", "RTX4090"])
+@pytest.mark.parametrize(
+    ("rows", "window", "copied"), [(2048, -1, 4096), (2048, 1023, 4096), (2048, 63, 0), (64, -1, 0)]
+)
+def test_only_keys_that_many_queries_read_are_widened_ahead(full, gpu, rows, window, copied):
+    call = cached(1, rows, (32, 8), 4096, fp8_cache=1, **{"attention.window_left": window})
+    (outcome,) = outcomes(full, call, gpu=gpu)
+    assert any(k.kernel.startswith("widen") for k in outcome.launches) == bool(copied)
+    assert main_fields(outcome)["widened.keys_per_query"] * rows == copied
+    assert list(workspace.faults(outcome)) == []
+
+
+def test_a_small_chunk_over_an_fp8_cache_gets_enough_jobs(full):
+    (outcome,) = outcomes(full, cached(1, 512, (32, 8), 32768, fp8_cache=1))
+    assert main_fields(outcome)["schedule.count"] == 128
 
 
 @pytest.mark.parametrize(

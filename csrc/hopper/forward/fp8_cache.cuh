@@ -40,21 +40,22 @@ struct WideningForward : V {
   };
 };
 
-// Every warp widens. Warp 0 also leads, 1 calls load_queries(job), and 2 prefetches the page table.
+// Every warp loads. Warp 0 also leads, 1 calls load_queries(job), and 2 prefetches the page table.
 template <class C, class LoadQueries>
-FA_DEVICE void produce_widened(const ForwardParams& params, typename C::Storage& shared,
-                               int own_warp, LoadQueries load_queries) {
+FA_DEVICE void produce_widened(const ForwardParams& params, const TensorMaps& maps,
+                               typename C::Storage& shared, int own_warp,
+                               LoadQueries load_queries) {
   const Pass& p = params.pass;
   int done = 0;
   if (own_warp == 0) {
     lead_jobs<false>(
         shared.queue, params.schedule, [&] { return count_forward_jobs(params); },
         [&](int index) { return plan_forward_job<C>(params, index); },
-        [&](const Job& job) { load_widened<C>(p, shared, job, done, [] {}); });
+        [&](const Job& job) { load_widened<C>(params, maps, shared, job, done, [] {}); });
     return;
   }
   follow_jobs(shared.queue, [&](const Job& job) {
-    load_widened<C>(p, shared, job, done, [&] {
+    load_widened<C>(params, maps, shared, job, done, [&] {
       if (own_warp == 1) load_queries(job);
       if (own_warp == 2 && p.cache.page_table) prefetch_page_table(p.cache, job, C::kKeys);
     });

@@ -40,7 +40,7 @@ __global__ __launch_bounds__(C::kThreads,
   specialise<C::kWarpgroups, C::kLoadRegisters>(
       [&](int own_warp) {
         produce_widened<C>(
-            params, shared, own_warp,
+            params, maps, shared, own_warp,
             query_loader<fp16>(p, params.fold, {maps.q, p.q}, shared.q, shared.q_pipeline));
       },
       [&](int index) { ForwardConsumer<C>(params, shared, index).run(); });

@@ -5,13 +5,15 @@
 //   1. copies 16 bytes at a time into shared memory, with cp.async, for any page size;
 //   2. waits for its own copies, so it needs no barrier;
 //   3. reads them back, and writes 32 bytes of the tile for each.
-// Four lanes take 64 values of a row, so eight lanes write to all banks.
+// Four lanes take 64 values of a row, so eight lanes write to all banks. Tiles that
+// support/widen.cuh has widened ahead come by TMA instead.
 #pragma once
 
 #include "hopper/forward/pages.cuh"
 #include "hopper/frame/wgmma.cuh"
 #include "shared/fp8_cache.cuh"
 #include "shared/softmax.cuh"
+#include "shared/widened_keys.cuh"
 
 namespace fa::hopper {
 
@@ -132,42 +134,106 @@ class Widener {
   int first_, page_;
 };
 
-// Loads a job's K and V. While one tile is widened, the next is on its way to L2. No copy is in
-// flight then, since the fence after widening might wait for it. With room for staged bytes, copies
-// need not wait for their stage. `done` counts the tiles of all jobs, and started() follows the
-// first copies.
+// Each of the next three loads tiles of a job's K and V. `done` counts the tiles of all jobs, and
+// started() follows the copies of the job's first.
+
+// The leading tiles that were widened ahead, by TMA. Returns their number.
 template <class C, class Started>
-FA_DEVICE void load_widened(const Pass& p, typename C::Storage& shared, const Job& job, int& done,
-                            Started started) {
-  using KeyTile = std::remove_reference_t<decltype(shared.k[0])>;
-  using ValueTile = std::remove_reference_t<decltype(shared.v[0])>;
-  Widener<C::kKeys> rows(p, job);
-  rows.look_up(0);
-  FA_ROLLED for (int tile = 0; tile < job.tiles.count; tile = uniform(tile + 1)) {
-    Producer k(shared.k_pipeline, done), v(shared.v_pipeline, done);
-    const auto load = [&](auto& k_bytes, auto& v_bytes) {
-      rows.template copy<KeyTile>(k_bytes, p.k, p.head_dim);
-      rows.template copy<ValueTile>(v_bytes, p.v, p.value_dim);
-      cute::cp_async_fence();
-      rows.check_page();
-      if (tile + 1 < job.tiles.count) {
-        rows.look_up(tile + 1);
-        rows.prefetch(p.k, p.head_dim);
-        rows.prefetch(p.v, p.value_dim);
-      }
-      if (tile == 0) started();
-      cute::cp_async_wait<0>();
-      rows.widen(shared.k[k.wait()], k_bytes);
-      k.commit();
-      rows.widen(shared.v[v.wait()], v_bytes);
-      v.commit();
+FA_DEVICE int load_copied(const ForwardParams& params, const TensorMaps& maps,
+                          typename C::Storage& shared, const Job& job, int& done, Started started) {
+  constexpr int kOwnRows = C::kKeys / kWarpgroupWarps;
+  const CopiedKeys copied(params, job.sequence);
+  int tile = 0;
+  FA_ROLLED for (; tile < job.tiles.count; tile = uniform(tile + 1)) {
+    const int key = job.tiles.begin + tile * C::kKeys, row = warp() * kOwnRows;
+    if (!uniform(copied.keys.holds(key, C::kKeys))) break;
+    const auto load_own_rows = [&](auto& pipeline, auto& tiles, Mapped from) {
+      Producer ring(pipeline, done);
+      auto& stage = tiles[ring.wait()];
+      uint64_t& barrier = ring.expect(sizeof stage / kWarpgroupWarps);
+      const Place place(from.tensor, copied.rows, key - copied.keys.begin + row,
+                        params.pass.group.divide(job.head));
+      if (lane() == 0) copy_boxes<fp16>(stage, row, barrier, from.map, place);
     };
-    if constexpr (requires { shared.k_bytes; }) {
-      load(shared.k_bytes, shared.v_bytes);
-    } else {
-      load(shared.k[k.wait()], shared.v[v.wait()]);
-    }
+    load_own_rows(shared.k_pipeline, shared.k, {maps.k, params.widened.k});
+    load_own_rows(shared.v_pipeline, shared.v, {maps.v, params.widened.v});
+    if (tile == 0) started();
     done = uniform(done + 1);
+  }
+  return tile;
+}
+
+// The tiles from `tile` on, where there is room for staged bytes. Those are copied again as soon as
+// they are read, so K's are on their way while V is widened, and the other way round.
+template <class C, class Started>
+FA_DEVICE void load_through_bytes(const Pass& p, typename C::Storage& shared, const Job& job,
+                                  int tile, int& done, Started started) {
+  Widener<C::kKeys> rows(p, job);
+  // In the first round there is nothing to widen, and in the last nothing to copy.
+  FA_ROLLED for (bool widens = false;; widens = true, tile = uniform(tile + 1)) {
+    const bool copies = tile < job.tiles.count;
+    if (copies) rows.look_up(tile);
+    const auto step = [&](auto& pipeline, auto& tiles, auto& bytes, const Tensor& from, int width) {
+      if (widens) {
+        Producer ring(pipeline, done);
+        cute::cp_async_wait<1>();
+        rows.widen(tiles[ring.wait()], bytes);
+        ring.commit();
+      }
+      if (copies) rows.template copy<typename C::KeyTile>(bytes, from, width);
+      cute::cp_async_fence();
+    };
+    step(shared.k_pipeline, shared.k, shared.k_bytes, p.k, p.head_dim);
+    if (copies) rows.prefetch(p.v, p.value_dim);
+    step(shared.v_pipeline, shared.v, shared.v_bytes, p.v, p.value_dim);
+    done = uniform(done + widens);
+    if (!copies) return;
+    rows.check_page();
+    if (tile == 0) started();
+  }
+}
+
+// The same where the bytes are copied into their tile. While one is widened, the next is on its way
+// to L2.
+template <class C, class Started>
+FA_DEVICE void load_in_place(const Pass& p, typename C::Storage& shared, const Job& job, int tile,
+                             int& done, Started started) {
+  Widener<C::kKeys> rows(p, job);
+  rows.look_up(tile);
+  FA_ROLLED for (; tile < job.tiles.count; tile = uniform(tile + 1)) {
+    Producer k_ring(shared.k_pipeline, done), v_ring(shared.v_pipeline, done);
+    auto& k = shared.k[k_ring.wait()];
+    auto& v = shared.v[v_ring.wait()];
+    rows.template copy<std::remove_reference_t<decltype(k)>>(k, p.k, p.head_dim);
+    rows.template copy<std::remove_reference_t<decltype(v)>>(v, p.v, p.value_dim);
+    cute::cp_async_fence();
+    rows.check_page();
+    if (tile + 1 < job.tiles.count) {
+      rows.look_up(tile + 1);
+      rows.prefetch(p.k, p.head_dim);
+      rows.prefetch(p.v, p.value_dim);
+    }
+    if (tile == 0) started();
+    cute::cp_async_wait<0>();
+    rows.widen(k, k);
+    k_ring.commit();
+    rows.widen(v, v);
+    v_ring.commit();
+    done = uniform(done + 1);
+  }
+}
+
+template <class C, class Started>
+FA_DEVICE void load_widened(const ForwardParams& params, const TensorMaps& maps,
+                            typename C::Storage& shared, const Job& job, int& done,
+                            Started started) {
+  const int copied =
+      params.widened.keys_per_query ? load_copied<C>(params, maps, shared, job, done, started) : 0;
+  if (copied == job.tiles.count) return;
+  if constexpr (requires { shared.k_bytes; }) {
+    load_through_bytes<C>(params.pass, shared, job, copied, done, started);
+  } else {
+    load_in_place<C>(params.pass, shared, job, copied, done, started);
   }
 }
 

@@ -187,7 +187,8 @@ __global__ __launch_bounds__(C::kThreads,
   specialise<2, kWalkRegisters>(
       [&](int own_warp) {
         if constexpr (kHas<C, kFp8Cache>) {
-          produce_widened<C>(params, shared, own_warp, wide_query_loader<C>(params, maps, shared));
+          produce_widened<C>(params, maps, shared, own_warp,
+                             wide_query_loader<C>(params, maps, shared));
         } else {
           produce_wide<C>(params, maps, shared, own_warp);
         }

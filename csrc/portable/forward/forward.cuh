@@ -10,6 +10,7 @@
 #include "shared/epilogue.cuh"
 #include "shared/instances.cuh"
 #include "shared/schedule.cuh"
+#include "shared/widened_keys.cuh"
 
 namespace fa::portable {
 
@@ -46,7 +47,12 @@ struct Forward : V {
   struct TilesAndModifiers : Tiles {
     ScoreModifier modifiers[kQueries / 2];
   };
-  using Storage = std::conditional_t<kSharesModifiers, TilesAndModifiers, Tiles>;
+  struct TilesAndCopy : Tiles {
+    CopiedKeys copied;  // here it takes no registers
+  };
+  using Storage =
+      std::conditional_t<kHas<V, kFp8Cache>, TilesAndCopy,
+                         std::conditional_t<kSharesModifiers, TilesAndModifiers, Tiles>>;
 };
 
 // A warp's rows of the output.
@@ -170,37 +176,55 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void forward(
   const int first_key = steps.key(), end = steps.end;
 
   KeyLoader<C::kThreads, typename C::KeyTile> loader(p.cache, s.k, kv_head, keys.begin);
-  std::conditional_t<kHas<C, kFp8Cache>,
-                     Fp8InFlight<typename C::Element, C::kThreads, typename C::KeyTile>,
-                     InFlight<C::kThreads, typename C::KeyTile>>
-      next;
-  const auto fetch = [&](auto& tile, const Tensor& from, int key, int width) {
-    loader.load(next.to(tile), from, key, width);
+  InFlight<C::kThreads, typename C::KeyTile> next;
+  if constexpr (kHas<C, kFp8Cache>) {
+    if (params.widened.keys_per_query) {
+      if (threadIdx.x == 0) shared.copied = {params, s};
+      __syncthreads();
+    }
+  }
+  const auto is_copied = [&](const auto& copied, int key) {
+    return params.widened.keys_per_query && copied.keys.holds(key, kKeys);
+  };
+  const auto fetch = [&](auto& tile, const Tensor& from, const Tensor& copy, int key, int width) {
+    if constexpr (!kHas<C, kFp8Cache>) {
+      loader.load(next.to(tile), from, key, width);
+    } else if (const CopiedKeys& copied = shared.copied; is_copied(copied, key)) {
+      load_rows<C::kThreads>(tile, copy, Span{copied.rows}, kv_head, key - copied.keys.begin,
+                             width);
+    } else {
+      loader.load(fp8_into(tile), from, key, width);
+    }
     cp_async_fence();
   };
+  const auto fetch_k = [&](int key) { fetch(shared.k, p.k, params.widened.k, key, p.head_dim); };
+  const auto fetch_v = [&](int key) { fetch(shared.v, p.v, params.widened.v, key, p.value_dim); };
   // The barrier publishes one buffer, and shows that every warp is done with the other.
   const auto await = [&](auto& tile) {
     next.land(tile);
     cp_async_wait<0>();
+    if constexpr (kHas<C, kFp8Cache>) {
+      if (!is_copied(shared.copied, steps.key()))
+        widen_tile<typename C::Element, C::kThreads>(tile);
+    }
     __syncthreads();
   };
   if (first_key < end) {
     loader.look_up(first_key);
     queries.load<C::kThreads>(shared.q, p.q, s.q, p.head_dim);
-    fetch(shared.k, p.k, first_key, p.head_dim);
-    if (C::kEarlyValues) fetch(shared.v, p.v, first_key, p.value_dim);
+    fetch_k(first_key);
+    if (C::kEarlyValues) fetch_v(first_key);
     check_pages<C::kThreads>(params, s, {max(first_key, keys.begin), min(end, keys.end)});
   }
   const auto await_k = [&] {
     await(shared.k);
-    if (!C::kEarlyValues || steps.key() != first_key)
-      fetch(shared.v, p.v, steps.key(), p.value_dim);
+    if (!C::kEarlyValues || steps.key() != first_key) fetch_v(steps.key());
     loader.look_up(steps.next_key());
   };
   const auto await_v = [&] {
     await(shared.v);
     if (steps.next_key() >= end) return;
-    fetch(shared.k, p.k, steps.next_key(), p.head_dim);
+    fetch_k(steps.next_key());
     // At this size Q K^T is too short to cover a load from DRAM.
     if (C::kHeadDim <= 64 && p.cache.page_table) loader.prefetch(p.v, steps.next_key());
   };
