@@ -90,6 +90,8 @@ void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan) {
   if (may_split(call) && !fix_parts(call, kernel, blocks / params.schedule.count, params, plan)) {
     plan_splits(call, kernel, blocks, params, plan);
   }
+  if (needs.role == Role::kWideningForward)
+    plan_widening(call, kernel, call.element(), params, plan);
   plan.add_main({kernel, params.schedule.count * params.partials.fixed_parts.value, params});
   plan_merge(call, p.batch, params, plan);
 }

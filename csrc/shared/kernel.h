@@ -57,6 +57,7 @@ namespace fa {
   X(kConvertKeySums, "convert_key_sums")                                 \
   X(kZeroCounter, "zero_counter")                                        \
   X(kAppend, "append")                                                   \
+  X(kWiden, "widen")                                                     \
   X(kSplit, "split")                                                     \
   X(kSort, "sort")                                                       \
   X(kMerge, "merge")                                                     \

@@ -204,6 +204,13 @@ struct NewRows {
   Rotary rotary;
 };
 
+// A 16-bit copy of keys of an FP8 cache that many queries read: see widened_keys.cuh.
+struct WidenedKeys {
+  Tensor k, v;
+  int keys_per_query;  // for which it has room; 0 if there is no copy
+  int fewest_queries;  // of a sequence that is copied
+};
+
 // L2 cache policies, as createpolicy encodes them and CuTe's CacheHintSm90 lists them.
 inline constexpr uint64_t kEvictNormal = 0x1000000000000000, kEvictFirst = 0x12f0000000000000;
 
@@ -224,6 +231,7 @@ struct ForwardParams {
   Descale q_descale, k_descale, v_descale;
   Masks masks;
   Tensor qv;
+  WidenedKeys widened;
 };
 
 // The backward's scratch pads each sequence to whole granules, so that tiles need no bounds.

@@ -13,6 +13,14 @@ def _tensor(p, name):
     return max(count * p[f"{name}.{axis}_stride"] for axis, count in counts.items())
 
 
+def _widened(p, name):
+    """So many rows of K or V for each query."""
+    batches = 1 if p["pass.queries.offsets"] else p["pass.batch"]
+    rows = p["pass.queries.rows"] * p["widened.keys_per_query"]
+    assert p[f"{name}.head_stride"] == rows * p[f"{name}.row_stride"]
+    return batches * p["pass.kv_heads"] * p[f"{name}.head_stride"]
+
+
 def _sum(p, name):
     return 4 * p[f"{name}.heads"] * p[f"{name}.rows"] * p[f"{name}.width"]
 
@@ -97,6 +105,7 @@ EXTENTS = {
     **dict.fromkeys(_SORTED_OFFSETS, lambda p: 4 * (p["pass.batch"] + 1)),
     **dict.fromkeys(_RANKS, lambda p: 8 * (p["pass.batch"] + 3)),
     "transposed_v.data": lambda p: p["pass.kv_heads"] * p["transposed_v.head_stride"],
+    **{f"widened.{x}.data": lambda p, x=x: _widened(p, f"widened.{x}") for x in "kv"},
     "rotated_q.data": lambda p: _tensor(p, "rotated_q"),
     "pass.q.data": lambda p: _tensor(p, "pass.q"),
     "scratch.sweep.next_slice": lambda p: 4 * p["scratch.sweep.counters"],
