@@ -95,7 +95,8 @@ class Staging:
     def write_back(self) -> None:
         """Call after the launch."""
         for tensor, staged in self._written:
-            Tensor.copy_(*_in_words(tensor, staged[..., : tensor.shape[-1]]))
+            to, values = _in_words(tensor, staged[..., : tensor.shape[-1]])
+            to.copy_(values)
         for cache, entries, staged in self._scattered:
             first = torch.searchsorted(entries, entries)  # of an entry's copies, the one in use
             _indexable(cache)[entries] = _indexable(staged)[first, ..., : cache.shape[-1]]
