@@ -163,10 +163,12 @@ def _page_table(lengths: tuple[int, ...], page: int, device: torch.device) -> tu
 
 def _bias(call: Draw, keys: int, dtype: torch.dtype, device: torch.device) -> Tensor | None:
     batch, queries, key = len(call.keys), call.queries[0], torch.arange(keys, device=device)
+    # What these two masks hide sets the call's time, so it is the same in every run.
+    shares = torch.rand(batch, 1, 1, 1, generator=torch.Generator().manual_seed(keys)).to(device)
     if "padding mask" in call:
-        return key < keys * (1 - torch.rand(batch, 1, 1, 1, device=device) / 2)
+        return key < keys * (1 - shares / 2)
     if "document mask" in call:
-        sizes = torch.randint(keys // 16 + 1, keys // 2 + 2, (batch, 1, 1, 1), device=device)
+        sizes = (keys * (1 + 7 * shares) / 16).long() + 1
         return (
             key // sizes == torch.arange(queries, device=device)[:, None] * keys // queries // sizes
         )
