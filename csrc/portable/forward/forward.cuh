@@ -39,10 +39,22 @@ struct Forward : V {
                                     ? (kShort ? Role::kShortMaskedForward : Role::kMaskedForward)
                                     : (kShort ? Role::kShortForward : Role::kForward);
 
+  // Turing's tile for decode keeps Q in registers. It has few keys, so Q would be a third of its
+  // loads from shared memory, and would take the room of one block in four.
+  static constexpr bool kKeepsQueries = kShort && kTuring;
+
+  using QueryTile = Tile<kQueries, 2 * V::kHeadDim>;
   using KeyTile = Tile<kKeys, 2 * V::kHeadDim>;
   struct Tiles {
-    Tile<kQueries, 2 * V::kHeadDim> q;
+    QueryTile q;
     KeyTile k, v;
+  };
+  struct OverlaidTiles {
+    KeyTile k;
+    union {
+      QueryTile q;
+      KeyTile v;
+    };
   };
   struct TilesAndModifiers : Tiles {
     ScoreModifier modifiers[kQueries / 2];
@@ -50,9 +62,10 @@ struct Forward : V {
   struct TilesAndCopy : Tiles {
     CopiedKeys copied;  // here it takes no registers
   };
-  using Storage =
+  using UsualStorage =
       std::conditional_t<kHas<V, kFp8Cache>, TilesAndCopy,
                          std::conditional_t<kSharesModifiers, TilesAndModifiers, Tiles>>;
+  using Storage = std::conditional_t<kKeepsQueries, OverlaidTiles, UsualStorage>;
 };
 
 // A warp's rows of the output.
@@ -60,8 +73,6 @@ template <class C>
 class OutputRows {
   using T = typename C::Element;
   static constexpr int kFragments = C::kFragments;
-  // Turing's tile for decode has few keys, so Q would be a third of its loads from shared memory.
-  static constexpr bool kKeepsQueries = C::kShort && C::kTuring;
 
  public:
   FA_DEVICE OutputRows(const ForwardParams& params, const Sequence& s, const FoldedQueries& queries)
@@ -71,7 +82,7 @@ class OutputRows {
         first_(warp() * kFragments * 16),
         inside_(Band(p_, s).keys_of_all(queries.positions(first_, first_ + kFragments * 16))),
         variant_(params, s, queries, first_) {
-    if constexpr (kKeepsQueries) {
+    if constexpr (C::kKeepsQueries) {
       __syncthreads();
       load_operand(q_, shared().q, first_);
     }
@@ -120,7 +131,7 @@ class OutputRows {
   static FA_DEVICE auto& shared() { return shared_storage<typename C::Storage>(); }
 
   FA_DEVICE auto own_queries() const {
-    if constexpr (kKeepsQueries) {
+    if constexpr (C::kKeepsQueries) {
       return registers(&q_);
     } else {
       return rows(shared().q, first_);
@@ -211,8 +222,10 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void forward(
   };
   if (first_key < end) {
     loader.look_up(first_key);
+    // Turing waits for Q at once, so K goes ahead of it.
+    if (C::kTuring) fetch_k(first_key);
     queries.load<C::kThreads>(shared.q, p.q, s.q, p.head_dim);
-    fetch_k(first_key);
+    if (!C::kTuring) fetch_k(first_key);
     if (C::kEarlyValues) fetch_v(first_key);
     check_pages<C::kThreads>(params, s, {max(first_key, keys.begin), min(end, keys.end)});
   }
