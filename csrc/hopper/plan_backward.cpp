@@ -59,10 +59,11 @@ Sweep plan_sweep(const BackwardCall& call, const Entry& kernel, int members, Pla
 // A backward kernel's persistent blocks. Unequal jobs are drawn from counter `index` of the
 // scratch.
 Launch backward_launch(const BackwardCall& call, const Entry& kernel, BackwardParams params,
-                       const Schedule& order, int index, const MapShapes& maps) {
+                       const Schedule& order, int index, const MapShapes& maps,
+                       bool draws = false) {
   params.schedule = order;
   params.schedule.draws_first = draws_first(call);
-  if (call.uneven() || params.schedule.draws_first) {
+  if (call.uneven() || params.schedule.draws_first || draws) {
     params.schedule.counter = params.scratch.counters + index;
   }
   return {kernel, std::min(order.count, call.multiprocessors), params, maps};
@@ -79,8 +80,9 @@ BackwardParams plan_keys(const BackwardCall& call, const Entry& keys, bool fused
     params.scratch.sweep = plan_sweep(call, keys, p.group.value / parts.group, plan);
   }
   plan_preparation(call, keys, {fused, parts, true}, params, plan);
+  params.schedule = key_schedule(call, keys, parts);
   plan.add_main(
-      backward_launch(call, keys, params, key_schedule(call, keys, parts), 0,
+      backward_launch(call, keys, params, params.schedule, 0,
                       map_shapes(p, 2, params.dout, p.heads, keys.queries, 1, keys.keys)));
   return params;
 }
@@ -102,9 +104,11 @@ void plan_backward(const BackwardCall& call, const Needs& needs, Plan& plan) {
   const Entry& kernel = find_kernel(needs.as(Role::kBackwardQueries));
   const QueryTiling tiling = choose_tiling(call, workload_of(call, false), {&kernel});
   params.fold = tiling.fold;
-  plan.launches.push_back(backward_launch(call, kernel, params,
-                                          tiling.schedule(call, p.queries, tiling.positions), 1,
-                                          tiling.maps(p, params.dout, kernel.keys)));
+  // After a few waves for dK and dV, its blocks start far apart.
+  const bool draws = params.schedule.count < 4 * call.multiprocessors;
+  const Schedule order = tiling.schedule(call, p.queries, tiling.positions);
+  plan.launches.push_back(backward_launch(call, kernel, params, order, 1,
+                                          tiling.maps(p, params.dout, kernel.keys), draws));
   plan_conversions(call, params, plan);
 }
 

@@ -53,7 +53,7 @@ FA_DEVICE void produce_for_queries(const BackwardParams& params, const TensorMap
   };
   if (own_warp == 0) {
     Producer ring(shared.k_pipeline);
-    lead_jobs(
+    lead_jobs<true, true>(
         shared.queue, params.schedule, [&] { return params.schedule.count; },
         [&](int index) {
           return plan_query_job<C::kKeys, 0, kNoCache>(
