@@ -36,8 +36,10 @@ struct JobQueue {
 
 // The leader: plan(index) makes each job, which this warp announces and then serves. It
 // draws the next index afterwards, as a job that is claimed early cannot go to an idler SM. Only
-// among many short jobs does it draw ahead, since there the leader is the limit.
-template <bool MayDrawAhead = true, class Count, class Plan, class Serve>
+// among many short jobs does it draw ahead, since there the leader is the limit. The kernel
+// before this one may be what zeroes the counter, unless CounterIsZeroed says otherwise.
+template <bool MayDrawAhead = true, bool CounterIsZeroed = false, class Count, class Plan,
+          class Serve>
 FA_DEVICE void lead_jobs(JobQueue& queue, const Schedule& schedule, Count count, Plan plan,
                          Serve serve) {
   Producer ring(queue.pipeline);
@@ -48,7 +50,7 @@ FA_DEVICE void lead_jobs(JobQueue& queue, const Schedule& schedule, Count count,
     return slot;
   };
   const auto start_draw = [&] {
-    pdl_wait();
+    if (!CounterIsZeroed) pdl_wait();
     return lane() == 0 ? atomicAdd(schedule.counter, 1) : 0;
   };
   int index = schedule.draws_first ? uniform(start_draw()) : blockIdx.x;
