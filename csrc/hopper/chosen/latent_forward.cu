@@ -3,15 +3,15 @@
 // half of its columns. For each tile of keys:
 //
 //   consumer 0                                     consumer 1
-//   1. S = qv V^T + Q K^T, as the halves arrive
-//   2. computes P, and puts it in the mailbox
-//   3. issues O += P V, for the first half
-//   4. arrives at HandoffFull                      1. receives P
-//   5. releases the first half                     2. O += P V, for the second half, and releases
-//   it
+//   1. issues S = qv V^T + Q K^T, as the halves
+//      arrive
+//   2. arrives at HandoffFull, for the tile before 1. receives the P of that tile
+//   3. computes P, and puts it in the mailbox      2. O += P V, for the second half
+//   4. O += P V, for the first half                3. releases the second half
+//   5. releases the first half
 //
-// So the first half is free early, and the next tile's S runs beside the second. At a job's end the
-// first consumer also sends its softmax.
+// So the second half's product runs beside the next softmax. For a job's last tile the first
+// consumer arrives in step 4, and then also sends its softmax.
 #include "hopper/chosen/gather.cuh"
 #include "hopper/frame/mailbox.cuh"
 #include "shared/epilogue.cuh"
@@ -76,6 +76,7 @@ class LatentConsumer {
       Softmax softmax;
       int left = uniform(job.tiles.count);
       if (Index == 0 && left > 0) owned_.wait();
+      holds_weights_ = false;
       for (; left > 0; --left, ++step_) {
         Weights weights;
         if constexpr (Index == 0) {
@@ -83,7 +84,7 @@ class LatentConsumer {
         } else {
           shared_.mailbox.receive(weights);
         }
-        add_values(out, weights);
+        add_values(out, weights, left);
       }
       Index == 0 ? shared_.mailbox.send(softmax) : shared_.mailbox.receive(softmax);
       QueryRow own[2];
@@ -110,6 +111,8 @@ class LatentConsumer {
     gathered.wait(1, step_);
     start_adding<T, kHalfColumns>(scores, rows(shared_.owned.wide, zero, kHalfPanels),
                                   rows(gathered.v[stage][1]));
+    if (holds_weights_) HandoffFullBarriers::arrive(0);
+    holds_weights_ = true;
     const PresentKeys present(gathered.keys[stage]);
     finish<0>(scores);
     if constexpr (Fp8 && C::kLatent) {
@@ -133,7 +136,7 @@ class LatentConsumer {
   }
 
   // The second consumer needs no wait for V, since the first has waited before it sent P.
-  FA_DEVICE void add_values(Accumulator<kHalfColumns>& out, Weights& weights) {
+  FA_DEVICE void add_values(Accumulator<kHalfColumns>& out, Weights& weights, int left) {
     const auto [first, second] = weights.correction.factor;
     if (__any_sync(kAllLanes, first != 1 || second != 1)) weights.correction.apply(out);
     if (Index == 0) {
@@ -141,7 +144,7 @@ class LatentConsumer {
       shared_.mailbox.put(weights);  // before the product, which then owns those registers
     }
     start_adding<T, C::kKeys>(out, weights.operand, columns(shared_.gathered.v[step_ % 2][Index]));
-    if (Index == 0) HandoffFullBarriers::arrive(0);
+    if (Index == 0 && left == 1) HandoffFullBarriers::arrive(0);
     finish<0>(out);
     shared_.gathered.release(Index, step_);
   }
@@ -149,7 +152,8 @@ class LatentConsumer {
   const ForwardParams& params_;
   typename C::Storage& shared_;
   Consumer<1> owned_;
-  unsigned step_ = 0;  // counts the tiles of all jobs
+  bool holds_weights_;  // in the mailbox, unannounced
+  unsigned step_ = 0;   // counts the tiles of all jobs
 };
 
 // The map of the output is that of the wide tile's tensor.
