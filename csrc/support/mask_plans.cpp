@@ -136,10 +136,10 @@ void plan_bias_gradient(const BackwardCall& call, const BackwardParams& params, 
                    along(dbias.key_stride, ceil_div(p.keys.rows, kernel.keys)));
   };
   BiasGradientParams all{params, tiles(true), tiles(false)};
-  // An SM holds two blocks. A few tiles divide one wave evenly; more get several waves, so that the
-  // last matters little. A part must repay its trip through memory.
+  // An SM holds three blocks. A few tiles divide one wave evenly; more get several waves, so that
+  // the last matters little. A part must repay its trip through memory.
   constexpr int kFewestSummed = 8;
-  const int wave = 2 * call.multiprocessors, waves = all.owned.count <= wave / 8 ? 1 : 4;
+  const int wave = 3 * call.multiprocessors, waves = all.owned.count <= wave / 8 ? 1 : 4;
   const int most = std::min(waves * wave / all.owned.count, all.summed.count / kFewestSummed);
   all.each = ceil_div(all.summed.count, std::max(most, 1));
   all.parts = ceil_div(all.summed.count, all.each);
