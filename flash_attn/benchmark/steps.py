@@ -39,7 +39,9 @@ _GEMMA = Model(
     "Gemma 3 1B", "gemma3_text", 1152, 6912, 4, {"num_key_value_heads": 1, "sliding_window": 512}
 )
 _BERT = Model("BERT base", "bert", 768, 3072, 12, {})
-_MODERNBERT = Model("ModernBERT base", "modernbert", 768, 1152, 12, {})
+# Its own special tokens lie outside the small vocabulary.
+_TOKENS = {"bos_token_id": 1, "cls_token_id": 1, "eos_token_id": 2, "sep_token_id": 2}
+_MODERNBERT = Model("ModernBERT base", "modernbert", 768, 1152, 12, _TOKENS)
 
 
 @dataclass(frozen=True)
