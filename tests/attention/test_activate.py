@@ -212,18 +212,15 @@ def test_who_is_faster(standing, fused, unfused, monkeypatch):
     assert is_faster(mask, 0.1) == unfused
 
 
-def test_pytorch_keeps_small_training_calls_and_masks_on_the_widest_heads(monkeypatch):
+def test_pytorch_keeps_masks_on_the_widest_heads(monkeypatch):
     monkeypatch.setattr(choice, "pytorch_choice", lambda *_: SDPBackend.CUDNN_ATTENTION.value)
 
-    def is_ours(batch, queries, keys, dim=64, mask=None, trains=False):
-        q = torch.empty(batch, 16, queries, dim, device="meta", requires_grad=trains)
+    def is_ours(batch, queries, keys, dim=64, mask=None):
+        q = torch.empty(batch, 16, queries, dim, device="meta")
         k = torch.empty(batch, 16, keys, dim, device="meta")
-        is_small = choice.is_small_training_call(q, k)
-        return not is_small and choice.is_faster(choice.Standing.FASTER, q, k, k, mask, 0.0)
+        return choice.is_faster(choice.Standing.FASTER, q, k, k, mask, 0.0)
 
     mask = torch.zeros(1)
-    assert is_ours(2, 256, 256) and not is_ours(2, 256, 256, trains=True)
-    assert is_ours(64, 256, 256, trains=True) and is_ours(1, 1024, 1024, trains=True)
     assert is_ours(8, 1, 8000, mask=mask) and is_ours(8, 999, 999, 256, mask)
     assert is_ours(8, 999, 999, 512) and not is_ours(8, 999, 999, 512, mask)
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from flash_attn.api.pytorch import flash_operators, varlen
-from flash_attn.api.pytorch.choice import is_faster, is_served, is_small_training_call, standing_on
+from flash_attn.api.pytorch.choice import is_faster, is_served, standing_on
 from flash_attn.api.pytorch.heads_first import attend_heads_first
 from flash_attn.api.pytorch.shortcuts import Shortcuts, signature
 from flash_attn.core.request import Request
@@ -109,7 +109,7 @@ def _attention(
 ) -> Tensor:
     """The operator's kernel. It runs above autograd, and after autocast."""
     # `sdpa_kernel` may have asked for another backend, and a later torch may have another option.
-    if flash_is_enabled() and not unknown and not is_small_training_call(q, k):
+    if flash_is_enabled() and not unknown:
         options = dropout, is_causal, scale, enable_gqa
         tensors = (q, k, v) if mask is None else (q, k, v, mask)
         known = signature(q, k, v, mask, options)

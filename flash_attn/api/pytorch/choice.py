@@ -88,23 +88,6 @@ def is_faster(
     return _pytorch_has_no_kernel(q, k, v, mask, dropout)
 
 
-# Limits that were measured on an H100.
-_SHORT_KEYS, _SMALL_QUERY = 512, 2**23  # below both, the two passes take the GPU about 200 µs
-
-
-def is_small_training_call(q: Tensor, k: Tensor) -> bool:
-    """The host bounds such a call, and our autograd node, which is Python, takes it longer."""
-    return (
-        q.requires_grad
-        and type(q) is type(k) is Tensor  # not a tracer's, whose host time does not count
-        and k.ndim == 4
-        and k.size(2) <= _SHORT_KEYS
-        and q.numel() < _SMALL_QUERY
-        and torch.is_grad_enabled()
-        and selection.requested_backend() == "auto"
-    )
-
-
 def _pytorch_has_no_kernel(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float
 ) -> bool:
