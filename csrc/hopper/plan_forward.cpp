@@ -107,7 +107,8 @@ void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan) {
   maps.bias = bias_map(call, kernel);
   if (kernel.element == FA_E4M3) plan_transposition(call, needs, params, maps, plan);
 
-  // Equal jobs are dealt out in turn, which spares a short call the counter's launch.
+  // Equal jobs are dealt out in turn, which spares a short call the counter's launch. Over many
+  // waves, SMs drift apart enough for drawing to pay.
   Schedule& order = params.schedule = tiling.schedule(call, p.queries, tiling.positions);
   const bool waves = order.count > call.multiprocessors;
   if (const int start = call.has(kInvariance) ? 0 : last_wave_start(call, load, tiling)) {
@@ -116,7 +117,8 @@ void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan) {
         start, tiling.schedule(call, {p.queries.rows - start}, 2 * tiling.fold.position_step)};
   }
   order.draws_first = waves && draws_first(call);
-  if (splits || (waves && (call.uneven() || order.draws_first))) {
+  const bool drifts = needs.role == Role::kForward && order.count >= 32 * call.multiprocessors;
+  if (splits || (waves && (call.uneven() || order.draws_first || drifts))) {
     order.counter = plan.arena.take<int>(1);
   }
   if (splits) {

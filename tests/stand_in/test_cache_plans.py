@@ -142,6 +142,15 @@ def test_decode_has_two_blocks_on_an_sm_where_one_cannot_saturate_memory(full, d
     assert outcome.launches[0].blocks == blocks
 
 
+@pytest.mark.parametrize(
+    ("batch", "fp8", "kernel"),
+    [(1, 0, "portable_decode"), (64, 0, "hopper_forward"), (64, 1, "portable_fp8_decode")],
+)
+def test_a_draft_of_two_tiles_is_decoded_over_a_small_or_an_fp8_cache(full, batch, fp8, kernel):
+    (outcome,) = outcomes(full, cached(batch, 4, (28, 4), 4096, fp8_cache=fp8))
+    assert kernel in stems(outcome)
+
+
 @pytest.mark.parametrize(("keys", "kernels"), [(1000, []), (4000, ["merge"])])
 def test_a_short_cache_without_lengths_needs_no_merge(full, keys, kernels):
     made = Described("forward", 1, (32, 8), (128, 128), q_rows=1, k_rows=keys, k_batches=1)

@@ -46,6 +46,12 @@ bool one_block_saturates(const ForwardCall& call, const Entry& kernel) {
   return key_bytes * kernel.keys > 24 * 1024 && call.longest_q * p.group.value <= kernel.queries;
 }
 
+// The most of K and V that a sequence reads for one KV head.
+int64_t visible_bytes(const ForwardCall& call) {
+  return int64_t{call.key_bytes()} * call.visible_keys() *
+         (call.pass.head_dim + call.pass.value_dim);
+}
+
 struct Division {
   Shares shares;
   int fixed_parts;
@@ -65,8 +71,7 @@ Division divide_keys(const ForwardCall& call, const Needs& needs, const Entry& k
   const int enough =
       std::max((one_block_saturates(call, kernel) ? call.multiprocessors : room) / units, 1);
   if (most <= 2 || resident <= 1) return fixed(1);
-  const int64_t bytes =
-      int64_t{call.key_bytes()} * call.visible_keys() * (p.head_dim + p.value_dim);
+  const int64_t bytes = visible_bytes(call);
   // A cache without lengths grows by concatenation, and so runs eagerly. While it is short, a
   // workspace and a merge cost the host more than they save the GPU.
   const bool eager = !p.keys.used && !p.cache.page_table;
@@ -95,9 +100,15 @@ bool has_rows_up_to(const ForwardCall& call, int rows) {
 
 }  // namespace
 
-// A tile of 16 rows reads K and V once, and a Hopper tile serves up to 64 with that.
+// A tile of 16 rows reads K and V once, and a Hopper tile serves up to 64 with that. But it takes
+// ten microseconds longer to start, and widens FP8 more slowly, so there a second tile of 16 pays.
+// A call that names the Hopper family keeps its kernels.
 bool has_few_queries(const ForwardCall& call, fa_family rival) {
-  return has_rows_up_to(call, rival == FA_HOPPER ? 16 : 48);
+  if (rival != FA_HOPPER) return has_rows_up_to(call, 48);
+  const double bytes = double(visible_bytes(call)) * call.pass.batch * call.pass.kv_heads;
+  const bool twice =
+      call.attention.family != FA_HOPPER && (call.has(kFp8Cache) || bytes <= 64 << 20);
+  return has_rows_up_to(call, twice ? 32 : 16);
 }
 
 // Where only the general forward is left, reading K and V again from L2 pays for more rows.
