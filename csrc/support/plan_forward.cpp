@@ -1,6 +1,7 @@
 #include "support/plan_forward.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "support/params.h"
 
@@ -187,9 +188,10 @@ void plan_splits(const ForwardCall& call, const Entry& kernel, int blocks, Forwa
                           ? 0
                           : std::min((call.multiprocessors - 1) * split.threads, most);
   const int keys = int(std::min<int64_t>(threads / heads, call.visible_keys()));
+  const int positions = std::max(params.schedule.tile.value / params.schedule.rows_per_position, 1);
   plan.launches.push_back({split, 1 + int(ceil_div(keys * heads, split.threads)),
-                           SplitParams{p, params.schedule, params.partials, kernel.keys, blocks,
-                                       keys, call.key_bytes(), forced}});
+                           SplitParams{p, params.schedule, params.partials, Divisor(kernel.keys),
+                                       positions, blocks, keys, call.key_bytes(), forced}});
 }
 
 bool fix_parts(const ForwardCall& call, const Entry& kernel, int most, ForwardParams& params,
@@ -209,10 +211,15 @@ void plan_merge(const ForwardCall& call, int splits, ForwardParams params, Plan&
   if (!params.partials.splits) return;
   const Pass& p = call.pass;
   const Entry& merge = support_kernel(Role::kMerge, kElements[call.attention.element].output);
-  // Most sequences of a large batch are whole, and their blocks end at once.
-  const int64_t wanted = ceil_div(int64_t{call.longest_q} * p.heads, merge.queries);
-  const int blocks = int(std::min<int64_t>(wanted, std::max(4, 1024 / splits)));
-  params.schedule.heads = Divisor(blocks);
+  // A warp takes 128 columns of eight parts at once. Most sequences of a large batch are whole, and
+  // their blocks end at once; but a second wave of those would still cost two microseconds.
+  const int fixed = params.partials.fixed_parts.value, parts = fixed > 1 ? fixed : kMostParts;
+  const int64_t pieces = ceil_div(std::bit_ceil(unsigned(p.value_dim * parts)), 128 * 8);
+  const int64_t wanted = ceil_div(pieces * call.longest_q * p.heads, merge.queries);
+  const int one_wave = 6 * call.device.multiprocessors / splits;
+  const int blocks = int(std::min<int64_t>(wanted, std::max(one_wave, 4)));
+  params.schedule.count = blocks;
+  params.schedule.heads = Divisor(splits);
   plan.launches.push_back({merge, checked_count(int64_t{blocks} * splits), params});
 }
 

@@ -30,10 +30,10 @@ struct Load {
     const Pass& p = params.pass;
     const Schedule& schedule = params.schedule;
     const Sequence s = find_sequence(p, index);
-    const int positions = max(schedule.tile.value / schedule.rows_per_position, 1);
+    const int positions = params.tile_positions;
     const auto tiles_from = [&](int position) {
-      return ceil_div(Band(p, s).keys_of(Range{position, position + positions}).size(),
-                      params.tile_keys);
+      const int keys = Band(p, s).keys_of(Range{position, position + positions}).size();
+      return params.tile_keys.divide(keys + params.tile_keys.value - 1);
     };
     jobs = s.q.length > 0 ? count_tiles(schedule, s.q.length) * schedule.heads.value : 0;
     rows = min(int64_t{s.q.length} * p.heads, int64_t{kMaxLength});
@@ -45,7 +45,8 @@ struct Load {
 
   FA_DEVICE int parts(const SplitParams& params, int limit) const {
     if (limit == kMaxLength || (longest <= limit && !params.forced_parts)) return 1;
-    return max(params.forced_parts ? min(params.forced_parts, longest) : ceil_div(longest, limit),
+    return max(params.forced_parts ? min(params.forced_parts, longest)
+                                   : int(ceil_div(unsigned(longest), limit)),
                1);
   }
 };
@@ -61,7 +62,8 @@ struct Totals {
 
   FA_DEVICE void add(const Load& load, int parts) {
     if (parts == 1) return add({load.jobs, 0, load.longest});
-    add({int64_t{load.jobs} * parts, int64_t{load.rows} * parts, ceil_div(load.longest, parts)});
+    add({int64_t{load.jobs} * parts, int64_t{load.rows} * parts,
+         int(ceil_div(unsigned(load.longest), parts))});
   }
 
   // FLT_MAX if the partial results or the work indices do not fit.

@@ -54,6 +54,15 @@ def test_features_with_splits(on, feature, splits):
     assert_same_forward(got, cache.attend_batch(q, **options))
 
 
+@pytest.mark.parametrize("splits", sampled([2, 11, 70], 11))
+@pytest.mark.parametrize("shape", sampled([(1, 8), (3, 72), (16, 128)], (3, 72)), ids=str)
+def test_any_number_of_parts_is_merged(on, shape, splits):
+    """The merge spreads its lanes over parts and columns, as their numbers and the rows' allow."""
+    cache, q = Cache(on, [9000, 5], shape[1], kv_heads=1), on.randn(2, 1, *shape) * 2
+    got = with_lse(q, cache.k, cache.v, **cache.arguments, num_splits=splits)
+    assert_same_forward(got, cache.attend_batch(q))
+
+
 @pytest.mark.parametrize("page", sampled([0, 16], 0))
 @pytest.mark.parametrize(("rows", "dim"), [(1, 128), (40, 64), (3, 20)])
 def test_append_writes_only_the_new_rows(on, page, rows, dim):
