@@ -18,7 +18,8 @@ struct SplitParams {
   Pass pass;
   Schedule schedule;  // of the attention kernel; its count is the most that the splits may make
   Partials partials;
-  int tile_keys;
+  Divisor tile_keys;
+  int tile_positions;
   int blocks;                          // that run at once
   int prefetched_keys, element_bytes;  // of each sequence
   int forced_parts;                    // 0 lets the kernel choose

@@ -29,8 +29,8 @@ def _splits(p):
     """One for each sequence from -1 to one past a filler, or for each share of a decode."""
     if p["partials.fixed_parts.value"] > 1:
         return 16 * 3
-    if p["launch"].kernel.startswith("merge"):  # it has so many blocks for each
-        return 16 * (p["launch"].blocks // p["schedule.heads.value"] + 3)
+    if p["launch"].kernel.startswith("merge"):
+        return 16 * (p["schedule.heads.value"] + 3)
     return 16 * (p.get("shares.count", p["pass.batch"]) + 3)
 
 
