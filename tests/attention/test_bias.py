@@ -169,7 +169,8 @@ def test_graph_follows_the_bias_and_never_expands_it(on_gpu):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     graph, (out, _) = capture(step)
-    assert torch.cuda.max_memory_allocated() - before < 8 * inputs["q"].nbytes
+    expanded = inputs["q"][..., 0].numel() * bias.nbytes
+    assert torch.cuda.max_memory_allocated() - before < expanded / 2
     bias.data.neg_()
     graph.replay()
     assert_close(out, attention(**inputs, attn_bias=bias)[0])
