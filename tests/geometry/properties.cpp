@@ -262,10 +262,12 @@ void splits() {
   const Batch batch(in_rounds ? 2 * support::Rounds::kSize + 30 : pick({2, 40}), pick({1, 20}), 30000);
   const Pass p = batch.call().pass;
   std::vector<Split> table(p.batch + 3);
+  const Schedule schedule = some_schedule(batch);
   SplitParams params{p,
-                     some_schedule(batch),
+                     schedule,
                      {.splits = table.data(), .rows = pick({100, 50000})},
-                     128,
+                     Divisor(128),
+                     max(schedule.tile.value / schedule.rows_per_position, 1),
                      batch.device.multiprocessors,
                      0,
                      2,
@@ -309,12 +311,13 @@ void shares() {
     simt::run_block(64, [&] {
       portable::Share<64> share(params, index, lengths.data());
       while (!share.done()) {
-        const Sequence s = find_sequence(p, share.sequence());
-        const auto [part, tiles] = share.take(s);
+        const portable::Reach reach = portable::find_reach(p, share.sequence());
+        const Sequence& s = reach.s;
+        const auto [part, tiles] = share.take(reach);
         if (threadIdx.x > 0 || part.count == 0) continue;
         CHECK(part.index == parts[s.index]++ && tiles.begin == ends[s.index]);
         ends[s.index] = tiles.end, counts[s.index] = part.count;
-        const int length = ceil_div(portable::keys_in_reach(p, s).size(), 64);
+        const int length = ceil_div(reach.keys.size(), 64);
         if (s.q.length <= hint) own += max(min(tiles.end, length) - tiles.begin, 0);
         if (part.count == 1) continue;
         ++split_sequences;

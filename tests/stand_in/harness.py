@@ -60,7 +60,7 @@ class Launch:
     blocks: int
     threads: int
     shared_bytes: int
-    pdl: int
+    pdl: int = field(compare=False)  # the stand-in tells it from PTX, which builds may leave out
     cluster: int
     parameters: tuple[dict, ...]  # each one's fields
     pointers: dict = field(compare=False)  # those of the fields that are addresses

@@ -39,7 +39,7 @@ _KEY = "clamp(keys.end, 0, keys_)", "clamp(keys.end, 0, keys_ - 1)"
 _SCALE = "kDk ? p.scale :", "kDk ? 1.02f * p.scale :"
 _BARRIER = {
     "hopper": ("NewJob || !kSequential ? k_.wait() : k_.stage()", "k_.stage()"),
-    "portable": ("cp_async_wait<0>();\n    __syncthreads();", "cp_async_wait<0>();"),
+    "portable": ("(tile);\n    }\n    __syncthreads();", "(tile);\n    }"),
 }
 # The row that these read is masked, so the results stay right.
 _OVERRUN = {

@@ -188,19 +188,21 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void forward(
 
   KeyLoader<C::kThreads, typename C::KeyTile> loader(p.cache, s.k, kv_head, keys.begin);
   InFlight<C::kThreads, typename C::KeyTile> next;
+  // Only a kernel for an FP8 cache has it. nvcc 12.0 checks a lambda's discarded branches too.
+  CopiedKeys& copied = shared_storage<typename C::TilesAndCopy>().copied;
   if constexpr (kHas<C, kFp8Cache>) {
     if (params.widened.keys_per_query) {
-      if (threadIdx.x == 0) shared.copied = {params, s};
+      if (threadIdx.x == 0) copied = {params, s};
       __syncthreads();
     }
   }
-  const auto is_copied = [&](const auto& copied, int key) {
+  const auto is_copied = [&](int key) {
     return params.widened.keys_per_query && copied.keys.holds(key, kKeys);
   };
   const auto fetch = [&](auto& tile, const Tensor& from, const Tensor& copy, int key, int width) {
     if constexpr (!kHas<C, kFp8Cache>) {
       loader.load(next.to(tile), from, key, width);
-    } else if (const CopiedKeys& copied = shared.copied; is_copied(copied, key)) {
+    } else if (is_copied(key)) {
       load_rows<C::kThreads>(tile, copy, Span{copied.rows}, kv_head, key - copied.keys.begin,
                              width);
     } else {
@@ -215,8 +217,7 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void forward(
     next.land(tile);
     cp_async_wait<0>();
     if constexpr (kHas<C, kFp8Cache>) {
-      if (!is_copied(shared.copied, steps.key()))
-        widen_tile<typename C::Element, C::kThreads>(tile);
+      if (!is_copied(steps.key())) widen_tile<typename C::Element, C::kThreads>(tile);
     }
     __syncthreads();
   };
