@@ -125,8 +125,7 @@ void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan) {
     plan_splits(call, kernel, call.multiprocessors, params, plan);
   } else if (order.counter) {
     order.draws_ahead_until = draws_ahead_until(call, order);
-    // This one must not start early: the attention kernel reads its inputs without waiting for it.
-    plan.launches.emplace_back(support_kernel(Role::kZeroCounter), 1, order.counter).pdl = false;
+    plan_zero_counter(order.counter, plan);
   }
   if (call.has(kFp8Cache)) plan_widened_maps(call, kernel, params, maps, plan);
   const int jobs = order.count + params.last_wave.schedule.count;

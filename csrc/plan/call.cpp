@@ -148,6 +148,13 @@ int ForwardCall::visible_keys() const {
   return int(std::min<int64_t>(longest_k, int64_t{left} + longest_q));
 }
 
+bool Call::k_is_v() const {
+  const Pass& p = pass;
+  return p.head_dim == p.value_dim && p.k.data == p.v.data &&
+         p.k.batch_stride == p.v.batch_stride && p.k.row_stride == p.v.row_stride &&
+         p.k.head_stride == p.v.head_stride;
+}
+
 bool Call::uneven() const {
   const Pass& p = pass;
   return p.window.left < kMaxLength || p.window.right < kMaxLength || p.window.chunked ||

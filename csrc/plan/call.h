@@ -25,6 +25,11 @@ struct Call {
 
   fa_element element() const { return fa_element(attention.element); }
   bool has(Features any) const { return features & any; }
+  // Whether one tensor is given as both.
+  bool k_is_v() const;
+  // Of the indices: their heads, and the most keys that one row can name.
+  int index_heads() const { return indices.head_stride ? pass.kv_heads : 1; }
+  int named_keys() const { return indices.entries << indices.key_shift; }
   // Whether tiles differ in how much work they are.
   bool uneven() const;
   // Long sequences hold most of the work, so these lie above the mean.

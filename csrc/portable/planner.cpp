@@ -84,9 +84,7 @@ void plan_forward(const ForwardCall& call, const Needs& needs, Plan& plan) {
   ForwardParams params = forward_params(call);
   plan_append(call, params, plan);
   params.schedule = call.schedule(p.queries, {kernel.queries, p.heads / folded, folded, true});
-  // The registers of an SM hold 256 of its threads.
-  const int blocks =
-      std::clamp(256 / kernel.threads, 1, resident_blocks(needs, kernel)) * call.multiprocessors;
+  const int blocks = resident_forward_blocks(needs, kernel) * call.multiprocessors;
   if (may_split(call) && !fix_parts(call, kernel, blocks / params.schedule.count, params, plan)) {
     plan_splits(call, kernel, blocks, params, plan);
   }

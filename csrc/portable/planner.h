@@ -1,6 +1,8 @@
 // How the portable and Turing kernels are launched. api/rows.h says which calls each planner gets.
 #pragma once
 
+#include <algorithm>
+
 #include "plan/plan.h"
 
 namespace fa::portable {
@@ -25,6 +27,11 @@ void plan_general_backward(const BackwardCall& call, const Needs& needs, Plan& p
 inline int resident_blocks(const Needs& needs, const Entry& kernel) {
   const int kept = needs.family == FA_TURING ? 0 : 1024;
   return (needs.shared_bytes + kept) / (kernel.shared_bytes + kept);
+}
+
+// The same for a forward kernel, 256 of whose threads fill the registers of an SM.
+inline int resident_forward_blocks(const Needs& needs, const Entry& kernel) {
+  return std::clamp(256 / kernel.threads, 1, resident_blocks(needs, kernel));
 }
 
 }  // namespace fa::portable

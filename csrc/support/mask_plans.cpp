@@ -19,8 +19,6 @@ void plan_marks(const MarkParams& params, Plan& plan) {
   plan.launches.push_back({kernel, ceil_div(params.tasks.count, kernel.queries), params});
 }
 
-int index_heads(const Call& call) { return call.indices.head_stride ? call.pass.kv_heads : 1; }
-
 int query_blocks(const Call& call) {
   return ceil_div(call.pass.queries.rows, 1 << call.indices.query_shift);
 }
@@ -32,7 +30,7 @@ Masks plan_block_mask(const Call& call, bool by_key, Plan& plan) {
   MaskParams params{p, call.masks.bias, call.indices};
   BiasShape shape(params.mask, p);
   if (call.has(kIndices)) {
-    shape.heads = index_heads(call);
+    shape.heads = call.index_heads();
     shape.queries = p.queries.rows, shape.keys = p.cache.capacity;
   }
   // A left pad moves each sequence's columns.
@@ -80,7 +78,7 @@ Indices plan_distinct_indices(const Call& call, Plan& plan) {
   const Indices& given = call.indices;
   const int blocks = given.block_stride ? query_blocks(call) : 1;
   const Extents rows =
-      extents(given.batch_stride ? call.pass.batch : 1, index_heads(call), blocks, 1);
+      extents(given.batch_stride ? call.pass.batch : 1, call.index_heads(), blocks, 1);
   int* const copy = plan.arena.take<int>(int64_t{rows.count} * given.entries);
   plan_marks({{call.pass, {}, given}, Mark::kRepeats, rows, copy}, plan);
   const int64_t row = given.entries * int64_t{sizeof *copy}, head = row * blocks;
@@ -88,15 +86,15 @@ Indices plan_distinct_indices(const Call& call, Plan& plan) {
   distinct.data = reinterpret_cast<char*>(copy), distinct.element = FA_INT32;
   if (given.block_stride) distinct.block_stride = row;
   if (given.head_stride) distinct.head_stride = head;
-  if (given.batch_stride) distinct.batch_stride = head * index_heads(call);
+  if (given.batch_stride) distinct.batch_stride = head * call.index_heads();
   return distinct;
 }
 
 void plan_page_check(const Call& call, Plan& plan) {
   const Pass& p = call.pass;
   MarkParams params{{p, {}, call.indices}, Mark::kLostPages};
-  params.members = p.heads / index_heads(call);
-  params.tasks = extents(p.queries.offsets ? 1 : p.batch, index_heads(call), query_blocks(call),
+  params.members = p.heads / call.index_heads();
+  params.tasks = extents(p.queries.offsets ? 1 : p.batch, call.index_heads(), query_blocks(call),
                          ceil_div(call.indices.entries, kPageCheckEntries));
   plan_marks(params, plan);
 }

@@ -49,6 +49,11 @@ ForwardParams forward_params(const ForwardCall& call) {
   return params;
 }
 
+// It must not start early: the attention kernel reads its inputs without waiting for it.
+void plan_zero_counter(int* counter, Plan& plan) {
+  plan.launches.emplace_back(support_kernel(Role::kZeroCounter), 1, counter).pdl = false;
+}
+
 NewRows new_rows(const ForwardCall& call) {
   const fa_append& given = *call.given.append;
   const int bytes = element_bytes(call.attention.element);

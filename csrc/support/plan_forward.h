@@ -7,6 +7,9 @@ namespace fa {
 
 ForwardParams forward_params(const ForwardCall& call);
 
+// Launches the kernel that zeroes the counter from which blocks draw their jobs.
+void plan_zero_counter(int* counter, Plan& plan);
+
 NewRows new_rows(const ForwardCall& call);
 // If the call appends, launches that. With RoPE, `params` then reads a rotated copy of q.
 void plan_append(const ForwardCall& call, ForwardParams& params, Plan& plan);

@@ -12,7 +12,7 @@ namespace {
 // the caller asks for. They make at most three waves, which bounds the partial results.
 int count_parts(const ForwardCall& call, int64_t jobs, int workers) {
   constexpr int kStepsToStart = 2, kStepsToMerge = 3;
-  const int steps = ceil_div(call.indices.entries << call.indices.key_shift, kChosenKeys);
+  const int steps = ceil_div(call.named_keys(), kChosenKeys);
   const int most = int(std::clamp<int64_t>(3 * workers / jobs, 1, steps));
   if (call.splits() > 0) return int(std::min<int64_t>(call.splits(), most));
   const auto time = [&](int parts) {
@@ -44,8 +44,7 @@ ChosenForwardParams chosen_params(const ForwardCall& call, const QueryTiling& ti
   // Padding and the band make jobs unequal, and the host cannot tell by how much.
   if (params.schedule.count > workers) {
     params.schedule.counter = plan.arena.take<int>(1);
-    plan.launches.emplace_back(support_kernel(Role::kZeroCounter), 1, params.schedule.counter).pdl =
-        false;
+    plan_zero_counter(params.schedule.counter, plan);
   }
   return params;
 }

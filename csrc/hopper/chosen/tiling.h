@@ -28,11 +28,8 @@ inline Schedule chosen_schedule(const Call& call, const QueryTiling& tiling, int
 // queries see the same keys, that needs enough heads.
 inline bool suits_latent_kernels(const Call& call) {
   const Pass& p = call.pass;
-  const bool k_is_v = p.head_dim == p.value_dim && p.k.data == p.v.data &&
-                      p.k.batch_stride == p.v.batch_stride && p.k.row_stride == p.v.row_stride &&
-                      p.k.head_stride == p.v.head_stride;
   const bool own_keys = call.has(kIndices) && call.indices.query_shift == 0;
-  return p.value_dim > 256 && (call.has(kQv) || (k_is_v && call.has(kIndices))) &&
+  return p.value_dim > 256 && (call.has(kQv) || (call.k_is_v() && call.has(kIndices))) &&
          (own_keys || p.group.value >= 32);
 }
 
@@ -46,7 +43,7 @@ inline bool suits_block_kernels(const Call& call, fa_family rival, int tile_rows
   const double rows = double(ceil_div(call.longest_q, 1 << indices.query_shift)) *
                       ceil_div(group << indices.query_shift, tile_rows) * tile_rows;
   const double speed = tile_rows > 64 ? 1 : 0.8;  // over the rival's; 64 rows wait for L2
-  return rows * (indices.entries << indices.key_shift) / speed <=
+  return rows * call.named_keys() / speed <=
          ceil_div(call.longest_q, 128) * 128. * group * call.keys_seen();
 }
 

@@ -19,16 +19,12 @@ int64_t sharing_rows(const Call& call) {
   return call.has(kIndices) ? group << call.indices.query_shift : group * call.longest_q;
 }
 
-int named_keys(const Indices& indices) { return indices.entries << indices.key_shift; }
-
 Gathering gathering(const Call& call, const Entry& kernel) {
   const Pass& p = call.pass;
   const bool pads = call.has(kIndices) && call.indices.query_shift == 0;
   const int rows = pads ? ceil_div(p.group.value, kernel.queries) * kernel.queries : p.group.value;
   checked_count(int64_t{rows} * p.queries.rows);
-  const bool k_is_v = !call.has(kQv) && p.head_dim == p.value_dim && p.k.data == p.v.data &&
-                      p.k.batch_stride == p.v.batch_stride && p.k.row_stride == p.v.row_stride &&
-                      p.k.head_stride == p.v.head_stride && p.cache.k_bytes == p.cache.v_bytes;
+  const bool k_is_v = !call.has(kQv) && call.k_is_v() && p.cache.k_bytes == p.cache.v_bytes;
   return {call.indices, Divisor(rows), k_is_v};
 }
 
@@ -42,12 +38,11 @@ Schedule tile_order(const Call& call, const Entry& kernel, const Gathering& gath
 int count_parts(const ForwardCall& call, const Needs& needs, const Entry& kernel,
                 const Gathering& gathering) {
   const Pass& p = call.pass;
-  const int steps = ceil_div(named_keys(call.indices), kernel.keys);
+  const int steps = ceil_div(call.named_keys(), kernel.keys);
   if (call.splits()) return int(std::min<int64_t>({call.splits(), steps, 128}));
   const int64_t rows = int64_t{call.longest_q} * gathering.position_rows.value;
   const int64_t tiles = ceil_div(rows, kernel.queries) * p.kv_heads * p.batch;
-  // The registers of an SM hold 256 of its threads.
-  const int resident = std::clamp(256 / kernel.threads, 1, resident_blocks(needs, kernel));
+  const int resident = resident_forward_blocks(needs, kernel);
   const int64_t parts = std::min<int64_t>(resident * call.multiprocessors / tiles, 128);
   return int(std::clamp<int64_t>(parts, 1, std::max(steps / kFewestTiles, 1)));
 }
@@ -59,13 +54,13 @@ bool costs_less_than_mask(const Call& call, double rows) {
   const Indices& indices = call.indices;
   if (p.queries.offsets || p.keys.offsets) return true;
   // For one query. Memory stays linear: a bitmap is no larger than Q, or four times the indices.
-  const int heads = indices.head_stride ? p.heads / p.kv_heads : p.heads;
+  const int heads = p.heads / call.index_heads();
   const double queries = 1 << indices.query_shift;
   if (call.longest_k / 8 > std::max(2.0 * heads * p.head_dim, 16.0 * indices.entries / queries)) {
     return true;
   }
   // They skip each block of the mask in which nothing is named.
-  const double named = std::min<double>(named_keys(indices), call.keys_seen());
+  const double named = std::min<double>(call.named_keys(), call.keys_seen());
   const double draws =
       std::ceil(std::min(call.longest_q, kMaskBlock) / queries) * (kMaskBlock >> indices.key_shift);
   const double visited = call.keys_seen() * (1 - std::pow(1 - named / call.keys_seen(), draws));

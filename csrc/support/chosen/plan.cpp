@@ -16,7 +16,7 @@ Tensor reserve_zeros(const Pass& p, int64_t head_bytes, Plan& plan) {
 
 Choosers invert(const Call& call, int round_rows, int chunk_rows, int chunks, Plan& plan) {
   const Indices& indices = call.indices;
-  Choosers choosers{.heads = indices.head_stride ? call.pass.kv_heads : 1,
+  Choosers choosers{.heads = call.index_heads(),
                     .rounds = int(ceil_div(index_rows(call), round_rows)),
                     .round_rows = Divisor(round_rows),
                     .lists = checked_count(key_blocks(call)),
