@@ -1,5 +1,6 @@
 """Which tensors GPU kernels can address: the rules of fa_tensor in the C interface."""
 
+import torch
 from torch import Tensor
 
 ALIGNMENT = 16  # bytes
@@ -39,3 +40,8 @@ def broadcast_strides(tensor: Tensor, axes: int) -> tuple[int, ...]:
     """The strides with which to read a tensor that is broadcast to so many axes."""
     pairs = zip(tensor.shape, tensor.stride(), strict=True)
     return (0,) * (axes - tensor.dim()) + tuple(stride if n > 1 else 0 for n, stride in pairs)
+
+
+def indexable(tensor: Tensor) -> Tensor:
+    """A view that an index tensor may subscript, which FP8 does not allow in every torch."""
+    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

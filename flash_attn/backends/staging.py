@@ -35,18 +35,13 @@ def _tidy(tensor: Tensor) -> Tensor:
     return tensor.as_strided(tensor.shape, layout.broadcast_strides(tensor, tensor.dim()))
 
 
-def _indexable(tensor: Tensor) -> Tensor:
-    """FP8 lacks indexing on some devices."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-
-
 def _in_words(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Views with the widest elements that all allow. A strided copy costs the same for any."""
     for word in (torch.int64, torch.int32):
         mask = layout.stride_mask(tensors[0], word.itemsize)
         if all(layout.fits(x, word.itemsize) and not x.storage_offset() & mask for x in tensors):
             return tuple(x.view(word) for x in tensors)
-    return tuple(map(_indexable, tensors))
+    return tuple(map(layout.indexable, tensors))
 
 
 class Staging:
@@ -99,7 +94,9 @@ class Staging:
             to.copy_(values)
         for cache, entries, staged in self._scattered:
             first = torch.searchsorted(entries, entries)  # of an entry's copies, the one in use
-            _indexable(cache)[entries] = _indexable(staged)[first, ..., : cache.shape[-1]]
+            layout.indexable(cache)[entries] = layout.indexable(staged)[
+                first, ..., : cache.shape[-1]
+            ]
 
     def _stage_cache(self) -> None:
         request, appends = self.request, self.request.k_new is not None
@@ -121,7 +118,7 @@ class Staging:
         moved = torch.searchsorted(entries, inside, out_int32=True)
         setattr(request, field, torch.where(index == inside, moved, index))
         self.sizes.k_batches = named
-        copies = [self._input(_indexable(x)[entries].view(x.dtype)) for x in caches]
+        copies = [self._input(layout.indexable(x)[entries].view(x.dtype)) for x in caches]
         request.k, request.v = copies
         if appends:
             self._scattered += zip(caches, (entries, entries), copies, strict=True)

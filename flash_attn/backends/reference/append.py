@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from flash_attn.backends.layout import indexable
 from flash_attn.backends.reference.sequences import (
     PagedSpan,
     Span,
-    indexable,
     key_rooms,
     new_spans,
     spans,

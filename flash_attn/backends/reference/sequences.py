@@ -8,12 +8,8 @@ import torch
 from torch import Tensor
 
 from flash_attn.backends.interface import is_invariant
+from flash_attn.backends.layout import indexable
 from flash_attn.core.request import Request, Sizes
-
-
-def indexable(tensor: Tensor) -> Tensor:
-    """A view that an index tensor may subscript, which FP8 does not allow in every torch."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
 @dataclass(frozen=True)
