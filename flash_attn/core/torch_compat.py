@@ -76,6 +76,24 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return apply
 
 
+# Inductor's allocator. It skips the dispatcher, which is half of an allocation's time.
+_empty_on_current_gpu = _private("torch._C._dynamo.guards", "_empty_strided_cuda", None)
+_current_gpu = _private("torch._C", "_cuda_getDevice", torch.cuda.current_device)
+
+
+def quick_allocator(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Callable[[], Tensor]:
+    """`torch.empty_strided` with these arguments, for use where no mode or tracer must see it."""
+    public = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda" or _empty_on_current_gpu is None:
+        return public
+    index = device.index
+    return lambda: (
+        _empty_on_current_gpu(shape, strides, dtype) if _current_gpu() == index else public()
+    )
+
+
 def in_forward_ad() -> bool:
     """Whether tensors can have tangents now."""
     return getattr(forward_ad, "_current_level", 0) >= 0

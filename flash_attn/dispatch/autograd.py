@@ -107,16 +107,15 @@ class Attention(torch.autograd.Function):
             dout.stride(), *map(_stride, saved),
         )  # fmt: skip
         if (known := ctx.form.backwards.get(key)) is not None:
-            replay, allocators, unstack, absent = known
+            replay, allocators, new_delta, unstack, absent = known
             out, lse, *tensors = saved
             if unstack is None:
                 new_dq, new_dk, new_dv = allocators
-                gradients = dq, dk, dv = new_dq(tensors[0]), new_dk(tensors[1]), new_dv(tensors[2])
+                gradients = dq, dk, dv = new_dq(), new_dk(), new_dv()
             else:
-                gradients = tuple([new(x) for new, x in zip(allocators, tensors, strict=False)])
+                gradients = tuple([new() for new in allocators])
                 dq, dk, dv = unstack(*gradients)
-            delta = torch.empty_like(lse)
-            if replay((*tensors, out, lse, dout, None, dq, dk, dv, None, None, delta)):
+            if replay((*tensors, out, lse, dout, None, dq, dk, dv, None, None, new_delta())):
                 return None, *gradients, *absent
         return None, *_gradients(ctx, saved, dout, None, key)
 
@@ -163,9 +162,11 @@ def _gradients(
     if form.views:
         gradients = tuple(map(View.back, form.views, gradients))
     if replay and start_alike(given, (*qkv, out, dout)):
-        allocators = tuple(map(execute.allocator, tensors, gradients))
+        allocators = tuple(map(execute.allocator, gradients))
         unstack = None if ctx.stacks is None else ctx.unstack
-        form.backwards[key] = KnownBackward(replay, allocators, unstack, others)
+        form.backwards[key] = KnownBackward(
+            replay, allocators, execute.allocator(lse), unstack, others
+        )
     return *gradients, *others
 
 

@@ -6,7 +6,7 @@ is remembered; any other is converted and then looked up again.
 
 from collections.abc import Sequence
 from functools import partial
-from operator import is_, methodcaller
+from operator import is_
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from flash_attn.core.request import (
     options_of,
     tensors_of,
 )
-from flash_attn.core.torch_compat import in_deterministic_mode
+from flash_attn.core.torch_compat import in_deterministic_mode, quick_allocator
 from flash_attn.dispatch import repeats
 from flash_attn.dispatch.repeats import Allocator, Form, Repeat
 
@@ -46,8 +46,8 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
         request.splits = 1  # which asks for batch invariance
     signature, known = repeats.look_up(request, wants_lse)
     if known is not None:
-        out = known.new_out(request.q)
-        lse = known.new_lse and known.new_lse(request.q)
+        out = known.new_out()
+        lse = known.new_lse and known.new_lse()
         if known.replay(known.form.tensors_of(request) + (out, lse)):  # noqa: RUF005 (it is faster)
             return out, lse, known.form
 
@@ -58,25 +58,23 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
     with torch.no_grad():
         out, lse = _new_results(request, sizes, wants_lse)
         if replay := _backend(request, sizes).forward(request, sizes, out, lse):
-            q, is_partial = request.q, request.seqused_q is not None
-            outs = allocator(q, out, 0 if is_partial else None)
+            is_partial = request.seqused_q is not None
+            outs = allocator(out, 0 if is_partial else None)
             blind = request.blind_lse if is_partial else None
-            lses = None if lse is None else allocator(q, lse, blind)
+            lses = None if lse is None else allocator(lse, blind)
             repeats.remember(signature, request, Repeat(sizes, Form(request), replay, outs, lses))
     return out, lse, None
 
 
-def allocator(given: Tensor, result: Tensor, fill: float | None = None) -> Allocator:
-    """The quickest way from a tensor like `given` to one like `result`, which has no gaps.
+def allocator(result: Tensor, fill: float | None = None) -> Allocator:
+    """The quickest way to more tensors like `result`, which has no gaps.
 
     With `fill`, it must be contiguous.
     """
-    typed = {} if result.dtype is given.dtype else {"dtype": result.dtype}
+    shape, dtype, device = tuple(result.shape), result.dtype, result.device
     if fill is not None:
-        return methodcaller("new_full", tuple(result.shape), fill, **typed)
-    if not typed and result.shape == given.shape and result.stride() == given.stride():
-        return empty_like
-    return methodcaller("new_empty_strided", tuple(result.shape), result.stride(), **typed)
+        return partial(torch.full, shape, fill, dtype=dtype, device=device)
+    return quick_allocator(shape, result.stride(), dtype, device)
 
 
 def backward(request: Request, backprop: Backprop) -> Tensor:
@@ -92,7 +90,7 @@ def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay |
     variant = repeats.layouts(*own), backprop.is_new, backprop.wants_delta
     signature, known = repeats.look_up(request, variant)
     if known is not None:
-        delta = _new_delta(request, backprop)
+        _zero_skipped_rows(request, backprop, delta := known.new_out())
         if known.replay((*known.form.tensors_of(request), *own, delta)):
             skipped = _partly_written(request)
             return delta, partial(
@@ -104,9 +102,9 @@ def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay |
     check_backprop(request, sizes, backprop)
     if unwrapped or not all(map(is_, given, tensors_of(request) + backprop_tensors(backprop))):
         return backward(request, backprop), None
-    delta = _new_delta(request, backprop)
+    _zero_skipped_rows(request, backprop, delta := empty_like(backprop.lse))
     if replay := _backend(request, sizes).backward(request, sizes, backprop, delta):
-        repeats.remember(signature, request, Repeat(sizes, Form(request), replay))
+        repeats.remember(signature, request, Repeat(sizes, Form(request), replay, allocator(delta)))
     return delta, None
 
 
@@ -135,11 +133,8 @@ def _new_results(request: Request, sizes: Sizes, wants_lse: bool) -> tuple[Tenso
     return out, lse
 
 
-def _new_delta(request: Request, backprop: Backprop) -> Tensor:
-    """Also zeroes the rows of the gradients that backends skip."""
-    delta = empty_like(backprop.lse)
+def _zero_skipped_rows(request: Request, backprop: Backprop, delta: Tensor) -> None:
     _zero(_partly_written(request), (*backprop_tensors(backprop), delta))
-    return delta
 
 
 def _partly_written(request: Request) -> list[int]:

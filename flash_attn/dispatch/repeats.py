@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-import torch
 from torch import Tensor
 
 from flash_attn.backends import selection
@@ -18,7 +17,7 @@ from flash_attn.core.request import OPTION_FIELDS, TENSOR_FIELDS, Request, Sizes
 from flash_attn.core.stacking import View
 
 Signature = tuple[Hashable, ...]
-Allocator = Callable[[Tensor], Tensor]  # makes a result, given the input that it belongs to
+Allocator = Callable[[], Tensor]
 
 
 class KnownBackward(NamedTuple):
@@ -26,6 +25,7 @@ class KnownBackward(NamedTuple):
 
     replay: Replay
     allocators: tuple[Allocator, ...]  # for the gradients of q, k and v, or of their stacks
+    new_delta: Allocator
     unstack: Callable[..., Sequence[Tensor]] | None
     absent: tuple[None, ...]  # the gradients of the other inputs
 
@@ -68,7 +68,7 @@ class Repeat:
     sizes: Sizes  # its key lengths may be another call's
     form: Form
     replay: Replay
-    new_out: Allocator = torch.empty_like  # these two serve a forward pass
+    new_out: Allocator  # in a backward pass, of delta
     new_lse: Allocator | None = None
 
 

@@ -43,19 +43,19 @@ class ViewedCall:
         out = self.form.views[3].back(written).detach()  # autograd restricts a function's views
         known = repeats.look_up(request, True)[1]
         if known and start_alike(self.form.tensors_of(request), tensors):
-            self.known = replace(known, new_out=execute.allocator(tensors[0], out))
+            self.known = replace(known, new_out=execute.allocator(out))
         return out, lse
 
 
 class _ViewedAttention(Attention):
     @staticmethod
     def forward(  # type: ignore[override]
-        ctx: Any, given: tuple[ViewedCall, Sequence[Tensor]], q: Tensor, _k: Tensor, _v: Tensor
+        ctx: Any, given: tuple[ViewedCall, Sequence[Tensor]], *_qkv: Tensor
     ) -> Tensor:
         call, tensors = given
         known, is_done = call.known, False
         if known and known.new_lse:
-            out, lse = known.new_out(q), known.new_lse(q)
+            out, lse = known.new_out(), known.new_lse()
             is_done = known.replay((*tensors, out, lse))
         if not is_done:
             out, lse = call.run_with_checks(tensors)

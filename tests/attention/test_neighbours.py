@@ -63,4 +63,27 @@ def test_public_fallbacks_give_the_same_results(on_device, monkeypatch):
     monkeypatch.setattr(attend, "in_autocast", maybe)
     monkeypatch.setattr(torch_compat, "current_stream", torch_compat._public_stream)
     monkeypatch.setattr(torch_compat, "_BelowAutograd", None)
+    monkeypatch.setattr(torch_compat, "_empty_on_current_gpu", None)
     assert all(map(torch.equal, train(), wanted))
+
+
+def test_results_lie_on_their_own_gpu_whichever_is_current(monkeypatch):
+    current = []
+    monkeypatch.setattr(torch_compat, "_current_gpu", current.pop)
+    monkeypatch.setattr(torch_compat, "_empty_on_current_gpu", lambda *_: "current")
+    monkeypatch.setattr(torch, "empty_strided", lambda *_, device, dtype: device)
+    new = torch_compat.quick_allocator((2,), (1,), torch.half, second := torch.device("cuda", 1))
+    current += 0, 1
+    assert [new(), new()] == ["current", second]
+
+
+@pytest.mark.no_attention
+def test_a_quick_allocator_keeps_the_layout(on_device):
+    x = on_device.randn(2, 9, 3, 64).transpose(1, 2)
+    made = torch_compat.quick_allocator(tuple(x.shape), x.stride(), x.dtype, x.device)()
+    assert (made.shape, made.stride(), made.dtype, made.device) == (
+        x.shape,
+        x.stride(),
+        x.dtype,
+        x.device,
+    )

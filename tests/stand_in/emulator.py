@@ -39,14 +39,15 @@ class Emulator:
         """The seed decides the order of blocks and warps, and the delays of copies."""
         major, minor = divmod(self.gpu.sm, 10)
         facts = SimpleNamespace(name="stand-in", major=major, minor=minor)
-        load, empty, data_ptr = loader.load, torch.empty, torch.Tensor.data_ptr
+        load, data_ptr = loader.load, torch.Tensor.data_ptr
         changes = [
             (execute, "select", lambda device, dtype: selection.select(CUDA, dtype)),
             (loader, "load", lambda path: _Watched(load(path), self._end_call)),
             (torch_compat, "current_stream", lambda device: STREAM),
             (torch.cuda, "get_device_properties", lambda device=None: facts),
             (torch.Tensor, "get_device", lambda tensor: 0),
-            (torch, "empty", lambda *shape, **options: _allocate(empty, shape, options)),
+            (torch_compat, "_current_gpu", lambda: 0),
+            (torch_compat, "_empty_on_current_gpu", _workspace),
         ]
         if self.library:
             changes += [(loader, "find_library", lambda *_: SimpleNamespace(path=self.library))]
@@ -94,12 +95,10 @@ class _Watched:
         return call
 
 
-def _allocate(empty, shape, options):
-    """On the GPU, that is a workspace: aligned as CUDA's memory is, and full of NaN."""
-    if options.get("device") != CUDA:
-        return empty(*shape, **options)
+def _workspace(shape, _strides, dtype):
+    """Aligned as CUDA's memory is, and full of NaN."""
     size = math.prod(shape)
-    room = torch.full((size + 256,), 0xFF, dtype=options["dtype"])
+    room = torch.full((size + 256,), 0xFF, dtype=dtype)
     return room[-room.untyped_storage().data_ptr() % 256 :][:size]
 
 

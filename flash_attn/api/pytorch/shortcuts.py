@@ -80,7 +80,7 @@ class Shortcuts(dict[Hashable, Shortcut]):
             known = repeats.look_up(request, False)[1]
             if known is None or not start_alike(known.form.tensors_of(request), tensors):
                 return out
-            shortcut = partial(_infer, known.replay, execute.allocator(tensors[0], out))
+            shortcut = partial(_infer, known.replay, execute.allocator(out))
         if len(self) >= repeats.CAPACITY:
             self.clear()
         self[call] = shortcut
@@ -108,5 +108,5 @@ class Shortcuts(dict[Hashable, Shortcut]):
 def _infer(
     replay: Replay, new_out: repeats.Allocator, tensors: tuple[Tensor, ...]
 ) -> Tensor | None:
-    out = new_out(tensors[0])
+    out = new_out()
     return out if replay((*tensors, out, None)) else None

@@ -1,6 +1,7 @@
 """Calls the library: describe, launch, and turn a failed status into an error with its remedy."""
 
 from array import array
+from collections.abc import Callable
 from contextlib import suppress
 from ctypes import byref, c_int64, c_void_p
 from functools import partial
@@ -14,6 +15,7 @@ from flash_attn.backends.interface import COMMON_FIELDS, Features, Replay, Unsup
 from flash_attn.backends.layout import LayoutError
 from flash_attn.backends.native import abi, calls, loader
 from flash_attn.backends.staging import Staging, should_keep_cache
+from flash_attn.core import torch_compat
 from flash_attn.core.request import (
     BACKWARD_OPERANDS,
     DESCALE_FIELDS,
@@ -31,6 +33,8 @@ from flash_attn_dist import remedies
 from flash_attn_dist.errors import Problem
 
 _Direction = Literal["forward", "backward"]
+_Workspace = tuple[Callable[[], Tensor], c_int64]  # its allocator and its bytes
+_NONE = c_int64(0)
 
 
 class Native:
@@ -115,7 +119,7 @@ class _Launcher:
         self._device, self._direction, self._call = device, direction, call
         self._library = loader.library_for(device)
         self._entry = getattr(self._library, f"fa_{direction}")
-        self._workspace_bytes = c_int64(0)  # most calls need none, so the first try has none
+        self._workspace: _Workspace | None = None  # most calls need none, so the first try has none
         self._may_round = direction == "forward" and precision.requested_precision() == "int8"
 
     def stretched(
@@ -133,11 +137,13 @@ class _Launcher:
         if self._may_round and precision.allows_int8():
             words[calls.ALLOW_INT8_WORD] = 1
         struct = words.tobytes()  # which ctypes passes fastest; its links still lead into `words`
-        size = self._workspace_bytes
-        status = self._with_workspace(struct, size) if size else self._entry(struct, None, size)
+        space = self._workspace
+        status = self._with_workspace(struct, space) if space else self._entry(struct, None, _NONE)
         if status == abi.NEEDS_WORKSPACE:
-            self._workspace_bytes = size = c_int64(self._plan(struct).workspace_bytes)
-            status = self._with_workspace(struct, size)
+            size = self._plan(struct).workspace_bytes
+            new = torch_compat.quick_allocator((size,), (1,), torch.uint8, self._device)
+            self._workspace = space = new, c_int64(size)
+            status = self._with_workspace(struct, space)
         if status:
             raise self._problem(status)
         if record.recordings:
@@ -145,8 +151,9 @@ class _Launcher:
             record.note(record.Kernel(plan.family.decode(), self._direction, plan.kernel.decode()))
         return True
 
-    def _with_workspace(self, struct: bytes, size: c_int64) -> int:
-        workspace = torch.empty(size.value, dtype=torch.uint8, device=self._device)
+    def _with_workspace(self, struct: bytes, space: _Workspace) -> int:
+        new, size = space
+        workspace = new()
         status: int = self._entry(struct, c_void_p(workspace.data_ptr()), size)
         return status
 
