@@ -77,17 +77,24 @@ bool is_available(const Call& call, const auto& row, const Needs& needs) {
   return call.attention.family == row.family || is_targeted(needs);
 }
 
+// Null if none fits. Later rows are looked at only while an earlier one needs its rival.
+template <class AnyCall>
+const Row<AnyCall>* first_row(std::span<const Row<AnyCall>> rows, const AnyCall& call,
+                              const Family& family) {
+  const auto row = std::ranges::find_if(
+      rows, [&](const auto& each) { return is_open(family, each) && fits(call, each); });
+  if (row == rows.end()) return nullptr;
+  const auto is_built = [&] { return is_available(call, *row, needs_of(call, family, *row)); };
+  if (!row->pays && is_built()) return &*row;
+  const Row<AnyCall>* rival = first_row<AnyCall>({row + 1, rows.end()}, call, family);
+  return !rival || (row->pays && row->pays(call, rival->family) && is_built()) ? &*row : rival;
+}
+
 template <class AnyCall>
 const Row<AnyCall>& row_for(std::span<const Row<AnyCall>> rows, const AnyCall& call,
                             const Family& family) {
-  const Row<AnyCall>* chosen = nullptr;
-  for (const Row<AnyCall>& row : std::views::reverse(rows)) {
-    if (!is_open(family, row) || !fits(call, row)) continue;
-    if (chosen && row.pays && !row.pays(call, chosen->family)) continue;
-    if (!chosen || is_available(call, row, needs_of(call, family, row))) chosen = &row;
-  }
-  if (!chosen) throw refusal(call, family, rows);
-  return *chosen;
+  if (const Row<AnyCall>* row = first_row(rows, call, family)) return *row;
+  throw refusal(call, family, rows);
 }
 
 // A mask counts a repeated entry once, and the kernels that gather count it twice. So those get no
