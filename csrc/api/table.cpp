@@ -105,8 +105,14 @@ void plan_with_indices(const Row<AnyCall>& row, AnyCall call, const Needs& needs
     call.indices = plan_distinct_indices(call, plan);
   }
   row.plan(call, needs, plan);
-  // The latent kernel checks its own pages.
-  if (call.has(kPages) && row.role != Role::kChosenLatentForward) plan_page_check(call, plan);
+}
+
+// A kernel checks the pages of its band, unless indices or a bias may hide some. The latent kernel
+// checks those that it gathers.
+bool needs_page_check(const Call& call, Role role) {
+  if (!call.has(kPages)) return false;
+  if (call.has(kIndices)) return role != Role::kChosenLatentForward;
+  return call.masks.bias.data && !call.has(kBlockMask);
 }
 
 template <class AnyCall>
@@ -122,6 +128,7 @@ Plan plan_by(std::span<const Row<AnyCall>> rows, const AnyCall& call, void* work
     plan.family = kFamilyNames[row.family == family.rows[0] ? family.id : row.family];
     const Needs needs = needs_of(part, family, row);
     part.has(kIndices) ? plan_with_indices(row, part, needs, plan) : row.plan(part, needs, plan);
+    if (needs_page_check(part, row.role)) plan_page_check(part, plan);
   });
   return plan;
 }

@@ -1,4 +1,4 @@
-// The passes over the indices that run before or after attention. See Mark for what each does.
+// The passes over indices or pages that run before or after attention. See Mark for what each does.
 #pragma once
 
 #include "support/mark_params.h"
@@ -125,7 +125,19 @@ FA_DEVICE bool names_lost_page(const MarkParams& params, const Span& keys, const
   }
 }
 
-// It looks while attention still runs, and waits for that only before it writes.
+// A warp gives NaN to one query of so many heads.
+FA_DEVICE void spoil(const MarkParams& params, const Span& q, int query, int group) {
+  const Pass& p = params.pass;
+  FA_ROLLED for (int member = 0; member < params.members; ++member) {
+    const int head = group * params.members + member;
+    auto* out = reinterpret_cast<uint16_t*>(q.row(p.out, query, head));
+    FA_ROLLED for (int i = lane(); i < p.value_dim; i += 32) out[i] = 0x7fff;  // in both types
+    if (p.lse && lane() == 0) p.lse[lse_index(p, q, query, head)] = not_a_number();
+  }
+}
+
+// The two checks of pages look while attention still runs, and wait for that only before they
+// write.
 FA_DEVICE void mark_lost_pages(const MarkParams& params, Coordinates at) {
   const Pass& p = params.pass;
   const auto start_of = [&](int sequence) { return packed_start(p.queries, sequence, p.batch); };
@@ -141,12 +153,50 @@ FA_DEVICE void mark_lost_pages(const MarkParams& params, Coordinates at) {
   if (!is_spoiled(queries)) return;
   pdl_wait();
   FA_ROLLED for (int query = queries.begin; query < queries.end; ++query) {
-    if (!is_spoiled({query, query + 1})) continue;
-    FA_ROLLED for (int member = 0; member < params.members; ++member) {
-      const int head = at.head * params.members + member;
-      auto* out = reinterpret_cast<uint16_t*>(s.q.row(p.out, query, head));
-      FA_ROLLED for (int i = lane(); i < p.value_dim; i += 32) out[i] = 0x7fff;  // in both types
-      if (p.lse && lane() == 0) p.lse[lse_index(p, s.q, query, head)] = not_a_number();
+    if (is_spoiled({query, query + 1})) spoil(params, s.q, query, at.head);
+  }
+}
+
+FA_DEVICE bool hides(const Bias& bias, const char* value) {
+  if (bias.element == FA_BOOL) return !*value;
+  if (bias.element == FA_FP32) return *reinterpret_cast<const float*>(value) == -infinity();
+  return *reinterpret_cast<const uint16_t*>(value) == (bias.element == FA_BF16 ? 0xff80 : 0xfc00);
+}
+
+// A warp takes some entries of a sequence's table, and some of its queries.
+FA_DEVICE void mark_shown_lost_pages(const MarkParams& params, Coordinates at) {
+  constexpr int kEach = kPageCheckEntries / 32;
+  const Pass& p = params.pass;
+  const Cache& cache = p.cache;
+  const Sequence s = find_sequence(p, at.sequence);
+  const int first_query = at.query * kPageCheckQueries;
+  const Range queries{first_query, min(first_query + kPageCheckQueries, s.q.length)};
+  if (queries.size() == 0) return;
+  const auto keys_on = [&](int own, Range seen) {
+    const int64_t entry = at.key * kPageCheckEntries + 32 * own + lane();
+    const int first = min(entry * cache.page_size.value, int64_t{cache.capacity}) - s.k.start;
+    return Range{max(first, seen.begin), min(first + cache.page_size.value, seen.end)};
+  };
+  const Range reach = Band(p, s).keys_of(queries);
+  unsigned lost = 0;  // a bit for each of the lane's entries
+  FA_UNROLL for (int i = 0; i < kEach; ++i) {
+    const Range keys = keys_on(i, reach);
+    const int page = place_of_key(cache, s.k, keys.size() ? keys.begin : kNoKey).page;
+    lost |= (unsigned(page) >= unsigned(cache.batches)) << i;
+  }
+  if (!__any_sync(kAllLanes, lost)) return;
+  pdl_wait();
+  FA_ROLLED for (int query = queries.begin; query < queries.end; ++query) {
+    const Range seen = Band(p, s).keys_of(Range{query, query + 1});
+    FA_ROLLED for (int head = 0; head * params.members < p.heads; ++head) {
+      bool shown = false;
+      FA_ROLLED for (unsigned left = lost; left; left &= left - 1) {
+        const Range keys = keys_on(__ffs(left) - 1, seen);
+        FA_ROLLED for (int key = keys.begin; key < keys.end; ++key) {
+          shown |= !hides(params.mask, params.mask.at(s.index, head, query, s.k.start + key));
+        }
+      }
+      if (__any_sync(kAllLanes, shown)) spoil(params, s.q, query, head);
     }
   }
 }
@@ -160,7 +210,7 @@ __global__ __launch_bounds__(kMaskThreads,
   const Coordinates at = unravel(task, params.tasks);
   const bool exists = task < params.tasks.count;
   if (params.mark == Mark::kLostPages) {
-    if (exists) mark_lost_pages(params, at);
+    if (exists) params.mask.data ? mark_shown_lost_pages(params, at) : mark_lost_pages(params, at);
     if (blockIdx.x + 1 < gridDim.x) return;  // one block is enough to keep the stream in order
   }
   pdl_wait_and_launch();

@@ -92,10 +92,17 @@ Indices plan_distinct_indices(const Call& call, Plan& plan) {
 
 void plan_page_check(const Call& call, Plan& plan) {
   const Pass& p = call.pass;
-  MarkParams params{{p, {}, call.indices}, Mark::kLostPages};
-  params.members = p.heads / call.index_heads();
-  params.tasks = extents(p.queries.offsets ? 1 : p.batch, call.index_heads(), query_blocks(call),
-                         ceil_div(call.indices.entries, kPageCheckEntries));
+  MarkParams params{{p, call.masks.bias, call.indices}, Mark::kLostPages};
+  if (call.has(kIndices)) {
+    params.members = p.heads / call.index_heads();
+    params.tasks = extents(p.queries.offsets ? 1 : p.batch, call.index_heads(), query_blocks(call),
+                           ceil_div(call.indices.entries, kPageCheckEntries));
+  } else {
+    const int pages = ceil_div(p.cache.capacity, p.cache.page_size.value);
+    params.members = params.mask.head_stride ? 1 : p.heads;
+    params.tasks = extents(p.batch, 1, ceil_div(p.queries.rows, kPageCheckQueries),
+                           ceil_div(pages, kPageCheckEntries));
+  }
   plan_marks(params, plan);
 }
 

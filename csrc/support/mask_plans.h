@@ -13,7 +13,7 @@ Masks plan_aligned_bias(const Call& call, Plan& plan);
 
 // The indices without their repeats. The call is not packed.
 Indices plan_distinct_indices(const Call& call, Plan& plan);
-// For a call with indices and pages. It follows the launches that write the output.
+// For a call with pages, and with indices or a bias. It follows the launches that write the output.
 void plan_page_check(const Call& call, Plan& plan);
 
 // A planner for the rows whose kernels read a block mask, but not a boolean mask or indices.

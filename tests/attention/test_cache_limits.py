@@ -150,6 +150,41 @@ def test_page_that_does_not_exist_spoils_the_queries_that_see_it(
     assert_close(out[2], wanted[2])
 
 
+@pytest.mark.beyond_turing
+@pytest.mark.leaves_hopper
+@pytest.mark.parametrize("page", [1, 16])
+@pytest.mark.parametrize("rows", [3, pytest.param(70, marks=pytest.mark.sanitize)])
+@pytest.mark.parametrize(
+    ("dtype", "heads"), [(torch.bool, 1), (torch.float32, 2), (torch.bfloat16, 2), (torch.half, 1)]
+)
+def test_a_bias_decides_who_sees_a_page_that_does_not_exist(on, page, rows, dtype, heads):
+    """Keys 32 to 47 and 304 to 319 have no pages. The bias shows one to a few queries."""
+    half, count = torch.half if dtype is torch.half else torch.bfloat16, 336 // page
+    q, (k, v) = on.randn(2, rows, 2, 128, dtype=half), on.randn(2, count, page, 1, 128, dtype=half)
+    table = on.ints([range(count)] * 2)
+    shown = torch.ones(2, heads, rows, 336, dtype=torch.bool, device=on.device)
+    for first, number in (32, -1), (304, count):
+        table[:, first // page : (first + 16) // page] = number
+        shown[..., first : first + 16] = False
+    hidden = shown.clone()
+    shown[1, -1, 1, 47] = shown[1, 0, -1, 304] = True
+    shown[0, 0, 0, 319] = rows > 3  # which the causal mask then hides
+
+    def as_bias(mask):
+        return mask if dtype is torch.bool else mask.to(dtype).log()
+
+    out = flash_attn_with_kvcache(
+        q, k, v, cache_seqlens=322, block_table=table, causal=True, attn_bias=as_bias(shown)
+    )
+    keys = (x.double().flatten(0, 1)[:322].expand(2, -1, -1, -1) for x in (k, v))
+    wanted = attention(q, *keys, causal=True, attn_bias=as_bias(hidden)[..., :322])[0]
+    spoiled = torch.zeros(2, rows, heads, dtype=torch.bool, device=on.device)
+    spoiled[1, 1, -1] = spoiled[1, -1, 0] = True
+    assert_right_or_nan(
+        out.flatten(0, 2), wanted.flatten(0, 2), spoiled.expand(-1, -1, 2).flatten()
+    )
+
+
 def test_offsets_past_the_page_table(on):
     q, (k, v) = on.randn(70, 2, 64), on.randn(2, 21, 16, 2, 64)
     offsets, table = (on.ints([0, 70]), on.ints([0, 322])), on.ints([range(20)])

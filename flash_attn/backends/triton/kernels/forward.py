@@ -141,7 +141,7 @@ def forward(
     sink = read(inputs.sinks, rows.head, rows.exists & sequence.real & (split == 0), -INFINITY)
     weighted, peak, total = _add_sink(sink, weighted, peak, total)
     total = spoil(total, sees_missing_keys(scoring.window, sequence, queries))
-    # A bias may be what hides a page that does not exist. Chosen keys are checked one by one.
+    # A bias or indices may hide a page that does not exist, so then `_attend` checks each key.
     if layout.pages is not None and scoring.bias is None and inputs.indices is None:
         begin, end = band.some.begin, band.some.end
         lost = first_lost_key(layout.pages, layout.cache_entries, sequence.k, begin, end)
@@ -219,10 +219,10 @@ def _attend(
         if inputs.indices is None:
             scores = hide_bits(hide(scores, band, first, -INFINITY), bitmap, first, -INFINITY)
         else:
-            if layout.pages is not None:
-                kept = cache_place(layout, sequence.k, keys, tile.kv_head, seen, writing=True)
-                scores = spoil(scores, ~kept.exists[None, :])
             scores = tl.where(in_band(band, keys), scores, -INFINITY)
+        if layout.pages is not None and (scoring.bias is not None or inputs.indices is not None):
+            kept = cache_place(layout, sequence.k, keys, tile.kv_head, seen, writing=True)
+            scores = spoil(scores, ~kept.exists[None, :] & (scores > -INFINITY))
         previous, peak = peak, tl.maximum(peak, tl.max(scores, 1))
         base = tl.where(peak > -INFINITY, peak, 0.0)
         # Subtract before scaling: the rounding error of a huge, scaled peak would overflow exp2.
