@@ -131,7 +131,8 @@ def test_a_small_chunk_over_an_fp8_cache_gets_enough_jobs(full):
 )
 def test_decode_is_one_kernel_and_a_merge(full, rows, options, kernel):
     (outcome,) = outcomes(full, cached(16, rows, (32, 8), 8192, **options))
-    assert stems(outcome) == [kernel, "merge"]
+    page_check = ["mark_indices"] * bool(outcome.call.masked)
+    assert stems(outcome) == [kernel, "merge", *page_check]
 
 
 @pytest.mark.parametrize(
