@@ -37,10 +37,15 @@ def source_fingerprint(root: Path) -> str:
     return digest(source_files(root))
 
 
-def package_fingerprint() -> str:
-    """The fingerprint that a library must have to serve this copy of the package."""
-    stored = PACKAGE / FINGERPRINT_FILE
-    return stored.read_text().strip() if stored.exists() else source_fingerprint(PACKAGE.parent)
+def has_sources(root: Path) -> bool:
+    """Whether this is a checkout or an unpacked sdist, and not an installed wheel."""
+    return (root / HEADER_SOURCE).exists()
+
+
+def package_fingerprint(root: Path = PACKAGE.parent) -> str:
+    """The fingerprint that a library must have to serve the copy of the package in `root`."""
+    stored = root / PACKAGE.name / FINGERPRINT_FILE
+    return stored.read_text().strip() if stored.exists() else source_fingerprint(root)
 
 
 TEMPLATES = "flash_attn_dist/site/templates/"

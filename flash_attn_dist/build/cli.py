@@ -11,7 +11,7 @@ from flash_attn_dist.build.compile import build_gpu_code, build_library
 from flash_attn_dist.build.plan import PurePlan
 from flash_attn_dist.build.survey import ROOT, current_plan, survey
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fingerprint import HEADER_SOURCE, PACKAGE
+from flash_attn_dist.fingerprint import PACKAGE, has_sources
 from flash_attn_dist.formats.stamp import Stamp
 from flash_attn_dist.record import library_name
 from flash_attn_dist.support.commands import Commands, add_command
@@ -27,7 +27,7 @@ def _prebuilt() -> tuple[str | None, list[str]]:
     from flash_attn_dist.fetch.fetcher import choose_prebuilt
     from flash_attn_dist.fetch.origin import NoOrigin
 
-    listed = spec.required if settings.archs else ()
+    listed = survey().listed_targets
     try:
         origin, choice = choose_prebuilt(ROOT, survey().machine, settings, listed, spec.disabled)
     except NoOrigin as nowhere:
@@ -60,7 +60,7 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 
 def _build(arguments: argparse.Namespace) -> int:
-    if not (ROOT / HEADER_SOURCE).exists():
+    if not has_sources(ROOT):
         raise Problem(
             "this copy of flash-attn has no sources",
             fix="run `python -m flash_attn_dist build` in a checkout or an unpacked sdist",

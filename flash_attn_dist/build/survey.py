@@ -33,7 +33,7 @@ from flash_attn_dist.build.toolchain import HostCompiler, Nvcc
 from flash_attn_dist.build.toolkit_choice import assign_cubins, choose_toolkit
 from flash_attn_dist.build.toolkits import Toolkit, find_toolkits
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.fingerprint import PACKAGE, source_fingerprint
+from flash_attn_dist.fingerprint import PACKAGE, package_fingerprint
 from flash_attn_dist.machine import Machine, probe
 from flash_attn_dist.settings import Settings
 
@@ -56,11 +56,16 @@ class Survey:
     def compiles(self) -> bool:
         return not (self.spec.pure or self.settings.skip_build)
 
+    @property
+    def listed_targets(self) -> tuple[int, ...]:
+        """Those that the user has named. A prebuilt wheel needs a cubin for each."""
+        return self.spec.required if self.settings.archs else ()
+
     def plan(self) -> Plan | HostPlan | PurePlan:
         if not self.compiles:
             return pure_plan(self.spec, self.settings)
         if folder := self.settings.gpu_code_dir:
-            code = GpuCode.load(folder, source_fingerprint(ROOT))
+            code = GpuCode.load(folder, package_fingerprint(ROOT))
             tools = HostTools(self._host(None), requirements.find_ninja(), self._launcher())
             return host_plan(code, self.machine, self.settings, tools)
         return make_plan(self.spec, self.machine, self.settings, self._tools())
@@ -132,7 +137,7 @@ def find_prebuilt(editable: bool = False) -> Path | None:
         return None
     from flash_attn_dist.fetch.fetcher import prebuilt_wheel  # its dependencies may be missing
 
-    listed = spec.required if settings.archs else ()
+    listed = survey().listed_targets
     return prebuilt_wheel(ROOT, survey().machine, settings, listed, spec.disabled, editable)
 
 

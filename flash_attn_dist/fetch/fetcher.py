@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from flash_attn_dist import remedies
@@ -15,8 +15,8 @@ from flash_attn_dist.fetch.download import NotFound
 from flash_attn_dist.fetch.origin import NoOrigin, Origin
 from flash_attn_dist.fingerprint import (
     PACKAGE,
+    has_sources,
     package_fingerprint,
-    source_fingerprint,
     wheel_sources,
 )
 from flash_attn_dist.formats.wheel import library_in, read_wheel
@@ -83,12 +83,12 @@ def choose_prebuilt(
         )
     # Images list Jetson boards among their targets on every platform.
     targets = tuple(sm for sm in targets if can_have(machine.arch, sm))
-    build = Build(settings.wheel_version, wheel_sources(root), targets, disabled)
-    if editable:
-        build = replace(build, version=None, sources=None)
+    # `flash-attn plan` also asks from an installed wheel, which has only its library's fingerprint.
+    sources = wheel_sources(root) if has_sources(root) and not editable else None
+    build = Build(None if editable else settings.wheel_version, sources, targets, disabled)
     # A list of targets may describe other machines than this one.
     gpus = () if targets else machine.gpus
-    return origin, choose(manifest, Need(source_fingerprint(root), gpus, machine.driver, build))
+    return origin, choose(manifest, Need(package_fingerprint(root), gpus, machine.driver, build))
 
 
 def prebuilt_wheel(

@@ -1,6 +1,7 @@
 """Installs in unusual places: an old Python, a locked home, a frozen app, a cached wheel."""
 
 import ast
+import json
 import os
 import sys
 import tempfile
@@ -68,6 +69,17 @@ def test_a_wheel_without_kernels_says_how_it_came_to_be(run, pure_install):
     for message in (first_call, doctor.stdout):
         assert "built under FLASH_ATTENTION_SKIP_CUDA_BUILD" in message
         assert "uv cache clean flash-attn" in message
+
+
+@pytest.mark.slow
+def test_an_installed_wheel_can_plan(run, pure_install, tmp_path):
+    """It has none of the sources that a checkout compares with a release's."""
+    wheel = releases.write_release(tmp_path / "release")
+    (pure_install / "flash_attn_dist/fingerprint.txt").write_text(releases.RECORD.fingerprint)
+    plan = (sys.executable, "-m", "flash_attn_dist", "plan", "--json")
+    mirror = {"FLASH_ATTN_WHEEL_URL": str(wheel.parent), "CUDA_HOME": str(tmp_path / "no cuda")}
+    shown = run(*plan, cwd=pure_install, **mirror).stdout
+    assert json.loads(shown)["prebuilt"]["wheel"] == wheel.name
 
 
 @pytest.mark.slow
