@@ -20,6 +20,9 @@ def shipped_files(root: Path) -> dict[str, Path]:
                 found += (file for pattern in patterns for file in root.glob(pattern))
             case ["graft", folder]:
                 found += (root / folder).rglob("*")
+            case ["prune", pattern]:
+                pruned = set(root.glob(pattern))
+                found = [file for file in found if pruned.isdisjoint(file.parents)]
             case ["global-exclude", *patterns]:
                 excluded += patterns
     shipped = (file for file in found if file.is_file() and not any(map(file.match, excluded)))

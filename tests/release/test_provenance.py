@@ -1,6 +1,7 @@
 """Which files a release ships, and whether a commit holds them."""
 
 import pytest
+from setuptools.command.egg_info import FileList
 
 from flash_attn_dist.formats.manifest import Provenance
 from flash_attn_dist.release.folder import release_inputs
@@ -33,6 +34,19 @@ def test_an_edit_to_any_shipped_file_needs_a_new_number(root, matrix, name):
     (root / name).parent.mkdir(exist_ok=True)
     (root / name).write_text("edited")
     assert release_inputs(matrix, root) != before
+
+
+def test_what_installing_an_adapter_leaves_is_not_shipped(root, monkeypatch):
+    before = shipped_files(root)
+    for left in ("build/lib/flash_attn_3/removed.py", "flash_attn_3.egg-info/PKG-INFO"):
+        (file := root / "flash_attn_3_dist" / left).parent.mkdir(parents=True)
+        file.touch()
+    monkeypatch.chdir(root)
+    in_sdist = FileList()
+    for line in (root / "MANIFEST.in").read_text().splitlines():
+        if not line.startswith("#"):
+            in_sdist.process_template_line(line)
+    assert set(in_sdist.files) == shipped_files(root).keys() == before.keys()
 
 
 def test_the_commit_and_whether_it_holds_the_sources(root):
