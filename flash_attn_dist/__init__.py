@@ -5,6 +5,7 @@ import sys
 INTERFACE_VERSION = "2.8.3"
 RELEASE = "0.3.0"
 VERSION = f"{INTERFACE_VERSION}+{RELEASE}"
+OLDEST_TORCH = (2, 4)
 
 # pip runs the build backend before it reads requires-python.
 if sys.version_info < (3, 10):  # noqa: UP036

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from importlib import metadata
+
+from flash_attn_dist.support.values import numbers
 
 DEFAULT_SMS = (100, 103)  # where cuDNN has instructions that our kernels lack
 FRONTEND = "nvidia-cudnn-frontend"
@@ -14,10 +15,6 @@ _OLDEST_CUDNN = 91002  # 9.10.0 and 9.10.1 give wrong results
 _OLDEST_FRONTEND = (1, 18)
 # Earlier ones get some windows wrong, and their backward pass reads past a partial tile of keys.
 MENDED_CUDNN = 91501
-
-
-def _release(text: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", text)[:2]))
 
 
 def _dotted(cudnn: int) -> str:
@@ -40,7 +37,7 @@ class Versions:
     @property
     def against_dense(self) -> str | None:
         """What keeps every call from cuDNN."""
-        if _release(self.torch) < _OLDEST_TORCH:
+        if numbers(self.torch) < _OLDEST_TORCH:
             return "cuDNN needs torch 2.9 or later"
         if not self.cudnn:
             return "torch finds no cuDNN that it can use"
@@ -53,7 +50,7 @@ class Versions:
         """What else keeps packed and windowed calls from it."""
         if (self.cudnn or 0) < MENDED_CUDNN:
             return f"they need a torch with cuDNN {_dotted(MENDED_CUDNN)} or later"
-        if _release(self.frontend or "") < _OLDEST_FRONTEND:
+        if numbers(self.frontend or "") < _OLDEST_FRONTEND:
             return f"run `pip install --upgrade {FRONTEND}`"
         return None
 

@@ -18,6 +18,7 @@ REINSTALL = "pip install --force-reinstall --no-deps --no-cache-dir ."
 # PyPI's project has only sdists. With this option, an installer fails and does not build one.
 ONLY_BINARY = "--only-binary flash-attn"
 FETCH = "python -m flash_attn_dist fetch"
+OTHER_FAMILY = "report this output; meanwhile, set FLASH_ATTN_BACKEND to another family"
 
 Shell = Literal["posix", "cmd", "powershell"]
 

@@ -16,6 +16,7 @@ from flash_attn_dist.errors import Problem
 from flash_attn_dist.remedies import command_line
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.support.process import output_of
+from flash_attn_dist.support.values import numbers
 
 NINJA = "ninja>=1.10"
 CUTLASS = "nvidia-cutlass==4.2.0.0"
@@ -36,11 +37,7 @@ def _installed(name: str) -> metadata.Distribution | None:
 def _version(name: str) -> tuple[int, ...]:
     """The installed release, or nothing."""
     distribution = _installed(name)
-    return _numbers(distribution.version) if distribution else ()
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)))
+    return numbers(distribution.version) if distribution else ()
 
 
 def missing_base(root: Path) -> list[str]:
@@ -54,7 +51,7 @@ def missing_base(root: Path) -> list[str]:
     return [
         entry
         for entry, (name, _, least) in bounds.items()
-        if _version(name) < _numbers(least or "0")
+        if _version(name) < numbers(least or "0")
     ]
 
 

@@ -15,6 +15,7 @@ from flash_attn_dist import INTERFACE_VERSION, RELEASE, remedies
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.formats.installed import Installed
 from flash_attn_dist.settings import Settings
+from flash_attn_dist.support.values import numbers
 
 # Those of the matrix's versions to try for a client, in order. A test keeps the two in step.
 FALLBACK_VERSIONS = (INTERFACE_VERSION, "2.8.2", "2.7.4.post1")
@@ -33,15 +34,10 @@ class Gate:
 
     def admits(self, version: str) -> bool:
         public, _, label = version.partition("+")
-        seen = _numbers(public)[:3] if self.reads_module else _numbers(public)
+        seen = numbers(public)[:3] if self.reads_module else numbers(public)
         order = (seen, bool(label) and self.sees_local_label)
-        limit = (_numbers(self.limit), False)
+        limit = (numbers(self.limit), False)
         return order <= limit if self.inclusive else order < limit
-
-
-def _numbers(version: str) -> tuple[int, ...]:
-    """Orders versions such as 2.8.3 and 2.8.3.post1. The doctor must run without `packaging`."""
-    return tuple(map(int, re.findall(r"[0-9]+", version)))
 
 
 def _source(project: str, *patterns: str, path: Sequence[str]) -> tuple[str, str]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import hashlib
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +9,8 @@ from dataclasses import dataclass
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
+
+from flash_attn_dist.formats.wheel import record_hash
 
 _MODULES = ("flash_attn", "flash_attn_dist", "flash_attn_2_cuda")
 
@@ -63,10 +63,9 @@ def find_copies(winner: Path | None, search_path: Sequence[str] = sys.path) -> l
 def _changed_files(distribution: metadata.Distribution, folder: Path) -> Iterator[str]:
     # Distribution.files would hide the deleted ones.
     record = distribution.read_text("RECORD") or ""
-    for name, recorded in re.findall(r"^(flash_attn\w*[/.].*),sha256=([\w-]+)", record, re.M):
+    for name, recorded in re.findall(r"^(flash_attn\w*[/.].*),(sha256=[\w-]+)", record, re.M):
         file = folder / name
-        digest = hashlib.sha256(file.read_bytes()).digest() if file.is_file() else b""
-        if base64.urlsafe_b64encode(digest).decode().rstrip("=") != recorded:
+        if not file.is_file() or record_hash(file.read_bytes()) != recorded:
             yield name
 
 

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
-from flash_attn_dist import library, remedies
+from flash_attn_dist import OLDEST_TORCH, library, remedies
 from flash_attn_dist.device_code import OLDEST_SM, driver_objection
 from flash_attn_dist.doctor.clients import refusals
 from flash_attn_dist.doctor.facts import Facts
 from flash_attn_dist.errors import NoLibrary, Problem
 from flash_attn_dist.settings import Settings
 from flash_attn_dist.support.requires import FETCHING
+from flash_attn_dist.support.values import numbers
 
-OLDEST_TORCH = (2, 4)
 _TOLERANCE = 0.03  # several times bf16's rounding of the trial's outputs
 _TORCH_SITE = "https://pytorch.org/get-started/locally/"
 
@@ -26,7 +25,7 @@ def _torch(facts: Facts) -> Iterator[Problem]:
         else:
             fix = "pip install --force-reinstall torch"
             yield Problem("torch cannot be imported", trial.failure or "", fix=fix)
-    elif tuple(map(int, re.findall(r"\d+", trial.torch)[:2])) < OLDEST_TORCH:
+    elif numbers(trial.torch) < OLDEST_TORCH:
         yield Problem(f"torch {trial.torch} is older than 2.4", fix="pip install --upgrade torch")
     elif trial.device is None and machine.gpus:
         yield _unseen_nvidia_gpu(facts)
@@ -109,8 +108,7 @@ def _call(facts: Facts, reinstall: str) -> Iterator[Problem]:
         yield Problem("the attention call failed", message, fix=fix or reinstall)
     elif trial.error is not None and not trial.error <= _TOLERANCE:
         yield Problem(
-            f"the {trial.backend} backend is wrong by {trial.error:.2g}",
-            fix="report this output; meanwhile, set FLASH_ATTN_BACKEND to another family",
+            f"the {trial.backend} backend is wrong by {trial.error:.2g}", fix=remedies.OTHER_FAMILY
         )
 
 

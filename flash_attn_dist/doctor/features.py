@@ -14,6 +14,7 @@ from pathlib import Path
 
 from flash_attn_dist.doctor import features_child
 from flash_attn_dist.errors import Problem
+from flash_attn_dist.remedies import OTHER_FAMILY
 from flash_attn_dist.support.process import attempt
 
 _MOST_CHILDREN = 4  # each holds a context on the GPU; together they hide Triton's compiles
@@ -63,7 +64,6 @@ def _run_child(first: int, step: int, seconds: int) -> list[Outcome]:
 
 
 def feature_problems(outcomes: Sequence[Outcome]) -> Iterator[Problem]:
-    fix = "report this output; meanwhile, set FLASH_ATTN_BACKEND to another family"
     for status, what in {
         "wrong": "gave a wrong result",
         "failed": "raised an error",
@@ -72,7 +72,8 @@ def feature_problems(outcomes: Sequence[Outcome]) -> Iterator[Problem]:
     }.items():
         if features := [outcome.feature for outcome in outcomes if outcome.status == status]:
             slow = "if the machine is only slow, raise --timeout; otherwise " * (status == "hung")
-            yield Problem(f"{len(features)} check(s) {what}", "; ".join(features), fix=slow + fix)
+            fix = slow + OTHER_FAMILY
+            yield Problem(f"{len(features)} check(s) {what}", "; ".join(features), fix=fix)
 
 
 def table(outcomes: Sequence[Outcome]) -> list[str]:

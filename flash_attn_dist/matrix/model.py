@@ -14,7 +14,6 @@ from flash_attn_dist.formats.wheel import build_tag
 ROCM = "rocm"
 LOCAL = "local"  # the wheel for one machine, which no matrix lists
 AXES = ("torch", "cuda", "python", "os")
-OLDEST_TORCH = (2, 4)
 PYPI = "https://pypi.org/simple"
 
 

@@ -11,11 +11,12 @@ from urllib.parse import unquote, urljoin, urlsplit
 from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import Version
 
+from flash_attn_dist import OLDEST_TORCH
 from flash_attn_dist.errors import Problem
 from flash_attn_dist.fetch.address import Url, parse_address
 from flash_attn_dist.fetch.download import NotFound, Refused, read_remote
 from flash_attn_dist.formats.systems import system_of
-from flash_attn_dist.matrix.model import OLDEST_TORCH, ROCM, Matrix, TorchBuild
+from flash_attn_dist.matrix.model import ROCM, Matrix, TorchBuild
 
 _ANCHOR = re.compile(r"""<a\s[^>]*?href=["']([^"']+)["'][^>]*>""", re.IGNORECASE)
 _BUILD_FOLDER = re.compile(r"/(?:cu([0-9]{2})([0-9])|(rocm[0-9]+(?:\.[0-9]+)+))/")

@@ -9,16 +9,15 @@ from __future__ import annotations
 import os
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from flash_attn_dist.errors import Problem
-from flash_attn_dist.formats.systems import SYSTEMS, System
+from flash_attn_dist.formats.systems import System
+from flash_attn_dist.formats.wheel import library_in, read_wheel
 from flash_attn_dist.matrix.comparison import listed
 from flash_attn_dist.matrix.model import ROCM, Cell, Matrix
 from flash_attn_dist.matrix.upstream import torch_builds
-from flash_attn_dist.record import library_name
 from flash_attn_dist.release.binary import ptx_of
 from flash_attn_dist.release.environment import neutral
 from flash_attn_dist.release.tools import module, run
@@ -57,10 +56,8 @@ def _stand_in_script(cell: Cell, wheel: Path, scratch: Path) -> list[str | Path]
             f"{stand_in_for(wheel)} is missing", fix="run `flash-attn pipeline build` for its wheel"
         )
     driver = scratch / ("nvcuda.dll" if cell.os.startswith("windows") else "libcuda.so.1")
-    with zipfile.ZipFile(wheel) as archive:
-        library = archive.read(f"flash_attn_dist/{library_name(SYSTEMS[cell.os].platform)}")
     ptx = scratch / "kernels.ptx"
-    ptx.write_text(ptx_of(library, scratch), encoding="utf-8")
+    ptx.write_text(ptx_of(library_in(read_wheel(wheel)), scratch), encoding="utf-8")
     return [(_STAND_IN / "drive.py").absolute(), shutil.copy(stand_in_for(wheel), driver), ptx]
 
 

@@ -197,9 +197,3 @@ def _other_pins() -> list[Recipe]:
         for_client("Transformer Engine 2.10 to 2.14", "2.8.2", ignores),
         for_client("Transformer Engine 2.6 to 2.9", "2.7.4.post1", ignores),
     ]
-
-
-def as_markdown(recipe: Recipe) -> str:
-    blocks = [f"In `{name}`:\n\n```\n{lines}\n```" for name, lines in recipe.files]
-    blocks += [f"```sh\n{recipe.commands}\n```"] if recipe.commands else []
-    return "\n\n".join([f"## {recipe.title}", recipe.text, *blocks])

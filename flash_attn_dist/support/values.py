@@ -69,6 +69,11 @@ def words(text: str) -> tuple[str, ...]:
     return tuple(re.findall(rf"[^\s;,\[\]{QUOTES}]+", text))
 
 
+def numbers(version: str) -> tuple[int, ...]:
+    """Orders versions such as 2.8.3 and 2.8.3.post1, for code that must run without `packaging`."""
+    return tuple(map(int, re.findall(r"[0-9]+", version)))
+
+
 def command(text: str) -> tuple[str, ...]:
     """A program's path, which may hold spaces, or a program with arguments."""
     if path(text).is_file() and os.sep in text:

@@ -5,8 +5,9 @@ import pytest
 
 from flash_attn_dist import RELEASE
 from flash_attn_dist.cli import main
-from flash_attn_dist.site.recipes import as_markdown, recipes
+from flash_attn_dist.site.recipes import recipes
 from tests.build.toy import REPOSITORY
+from tests.site.recipes_page import as_markdown
 
 
 @pytest.fixture

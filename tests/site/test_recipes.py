@@ -6,9 +6,10 @@ import pytest
 
 from flash_attn_dist import RELEASE
 from flash_attn_dist.formats.manifest import sha256_of
-from flash_attn_dist.site.recipes import as_markdown, recipes
+from flash_attn_dist.site.recipes import recipes
 from tests.build.toy import REPOSITORY
 from tests.site.conftest import need
+from tests.site.recipes_page import as_markdown
 
 RECIPES = {recipe.title: recipe for recipe in recipes(RELEASE)}
 # test_real_releases.py and test_hosts.py follow these.
