@@ -63,7 +63,8 @@ def _commands(release: str) -> list[Recipe]:
         Recipe(
             "The FlashAttention-4 interface",
             "This adapter has an index of its own, so that it never replaces the real flash-attn-4 "
-            "unasked. Keep the whole version in the command.",
+            "unasked. Keep the whole version in the command. If you use flash-attn-3 too, add it "
+            "to this command, so that both get the same flash-attn.",
             f"pip install flash-attn-4==4.0.0+{release} {_INDEX} "
             "--extra-index-url SITE/flash-attn-4",
             index="flash-attn-4",
