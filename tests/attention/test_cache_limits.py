@@ -185,6 +185,18 @@ def test_a_bias_decides_who_sees_a_page_that_does_not_exist(on, page, rows, dtyp
     )
 
 
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("hider", ["attn_bias", "indices"])
+def test_the_reference_reads_nothing_for_a_hidden_page_that_does_not_exist(rows, hider):
+    q, (k, v) = torch.randn(1, rows, 2, 64), torch.randn(2, 4, 16, 1, 64)
+    k[0] = v[0] = math.nan  # the nearest page, which is not this sequence's
+    keep = torch.arange(64) // 16 != 1
+    hiding = keep if hider == "attn_bias" else keep.nonzero().flatten().expand(1, rows, 1, -1)
+    table = torch.tensor([[1, -1, 2, 3]])
+    out = flash_attn_with_kvcache(q, k, v, cache_seqlens=64, block_table=table, **{hider: hiding})
+    assert_close(out, attention(q, k[None, 1:].flatten(1, 2), v[None, 1:].flatten(1, 2))[0])
+
+
 def test_offsets_past_the_page_table(on):
     q, (k, v) = on.randn(70, 2, 64), on.randn(2, 21, 16, 2, 64)
     offsets, table = (on.ints([0, 70]), on.ints([0, 322])), on.ints([range(20)])

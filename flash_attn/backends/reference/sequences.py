@@ -32,16 +32,19 @@ class PagedSpan:
     rows: range
 
     def of(self, tensor: Tensor) -> Tensor:
-        """A (1, rows, ...) copy."""
-        rows = self.rows.start + torch.arange(len(self.rows), device=tensor.device)
-        pages = self.pages[rows // tensor.shape[1]].clamp(0, len(tensor) - 1)
-        return indexable(tensor)[pages, rows % tensor.shape[1]][None].view(tensor.dtype)
+        """A (1, rows, ...) copy. Lost rows are zero, as a NaN would outlive a weight of 0."""
+        pages, rows = self._places(tensor)
+        copy = indexable(tensor)[pages.clamp(0, len(tensor) - 1), rows]
+        return copy.masked_fill_(self.lost(tensor)[:, None, None], 0)[None].view(tensor.dtype)
 
-    def lost(self, sizes: Sizes) -> Tensor:
+    def lost(self, cache: Tensor) -> Tensor:
         """For each row, whether the table gives it a page that does not exist."""
-        rows = self.rows.start + torch.arange(len(self.rows), device=self.pages.device)
-        pages = self.pages[rows // sizes.k_rows]
-        return (pages < 0) | (pages >= sizes.k_batches)
+        pages, _ = self._places(cache)
+        return (pages < 0) | (pages >= len(cache))
+
+    def _places(self, cache: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.rows.start + torch.arange(len(self.rows), device=cache.device)
+        return self.pages[rows // cache.shape[1]], rows % cache.shape[1]
 
 
 @dataclass(frozen=True)

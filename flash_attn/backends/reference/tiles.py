@@ -44,7 +44,7 @@ class Tiles:
         self._chosen = None if request.indices is None else ChosenKeys(request, group)
         self._queries, self._keys = len(group.queries.rows), len(group.keys.rows)
         self._missing = group.missing
-        self._lost = group.keys.lost(sizes) if isinstance(group.keys, PagedSpan) else None
+        self._lost = group.keys.lost(request.k) if isinstance(group.keys, PagedSpan) else None
         self._shift = 0 if request.top_left else self._keys + group.missing - self._queries
         # Bounded sides are capped, so that a window of sys.maxsize cannot overflow.
         reach = self._queries + self._keys + group.missing
