@@ -92,6 +92,41 @@ def test_latent_packed_training(on, seed):
     assert_ran(on, "latent")
 
 
+@pytest.mark.parametrize("seed", sampled(range(8), 0, 1))
+def test_latent_training_whose_sums_exceed_l2(on, seed):
+    """The backward orders each row, and later jobs start in the middle of theirs.
+
+    One row names nothing, one only the first key, and one has entries far past the end.
+    """
+    rng = random.Random(seed)
+    packed, sizes = seed % 2, WIDE_SIZES[seed // 2 % 2]
+    queries, keys = 10 if on.device == "cpu" else 200, (7 + 3 * packed) * 10**6 // sum(sizes)
+    heads, block = (rng.choice((16, 70)), 1), (1, rng.choice((1, 1, 4)))
+    inputs = make(on, (1, queries), (1, keys), heads, sizes, rng.choice(DTYPES))
+    indices = random_indices((1, queries, 1), keys // block[1], rng.randint(256, 600) / keys)
+    indices = indices.to(on.device, rng.choice((torch.int32, torch.int64)))
+    indices[:, :2] = -1
+    indices[:, 1, :, 5] = 0
+    indices[:, 2, :, ::3] = torch.iinfo(indices.dtype).max
+    options = {"indices": indices, "index_block": block, "causal": rng.random() < 0.5}
+    call = partial(flash_attn_func, return_attn_probs=True)
+    define = attention
+    if packed:
+        inputs = {name: x[0] for name, x in inputs.items()}
+        options["indices"] = indices[0]
+        q_lengths, k_lengths = [queries - 2, 2], [keys - 70, 70]
+        ends = [on.ints(offsets(lengths)) for lengths in (q_lengths, k_lengths)]
+        define = partial(packed_attention, q_rows=rows_of(q_lengths), k_rows=rows_of(k_lengths))
+
+        def call(q, k, v, **more):
+            return flash_attn_varlen_func(
+                q, k, v, *ends, queries, keys, **more, return_attn_probs=True
+            )
+
+    assert_same_training(inputs, *(with_k_as_v(partial(f, **options)) for f in (call, define)))
+    assert_ran(on, "latent")
+
+
 @pytest.mark.parametrize("band", [{}, {"causal": True}, {"window_size": (100, 1)}], ids=str)
 def test_the_gradient_of_qv_without_indices(on, band):
     inputs = make(on, (2, 4), (2, 230), (40, 1), (64, 512), torch.bfloat16)

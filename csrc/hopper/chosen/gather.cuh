@@ -32,6 +32,13 @@ FA_DEVICE Job with_gathered_tiles(const Pass& p, const Indices& indices, Job job
   return job;
 }
 
+// The route through a job's tiles: where it starts, and which slot follows which.
+struct Straight {
+  static FA_DEVICE Job start(Job job) { return job; }
+  static FA_DEVICE int after(const Job&, int slot) { return slot + kChosenKeys; }
+  static FA_DEVICE void count_tile() {}
+};
+
 template <class Tiles, bool Cached>
 class Gatherer {
  public:
@@ -40,26 +47,27 @@ class Gatherer {
 
   // A load returns only after the copies before it. So a tile's entries are asked for two tiles
   // ahead and its pages one, and neither is used before the copies in between have started.
-  template <class AfterFirstTile>
-  FA_DEVICE void run(const Job& job, AfterFirstTile after_first_tile) {
+  template <class Route, class AfterFirstTile>
+  FA_DEVICE void run(const Job& job, Route route, AfterFirstTile after_first_tile) {
     if (job.tiles.count == 0) return;
     const IndexRow row = entries_of(p_, indices_, job);
     const Range seen = keys_in_band(p_, job);
     int slot = job.tiles.begin + first_row_ + lane() % 16;
-    IndexRow::Entry entry = row.entry_of_slot(slot + kChosenKeys);
+    IndexRow::Entry entry = row.entry_of_slot(route.after(job, slot));
     const auto key_of = [&](IndexRow::Entry given) {
       return row.key(indices_.data ? given : IndexRow::Entry{uint32_t(slot)}, slot, seen);
     };
     int key = key_of(row.entry_of_slot(slot));
     PagedRow place = place_of_key<Cached>(p_.cache, job.sequence.k, key);
     FA_ROLLED for (int tile = 0; tile < job.tiles.count; ++tile) {
-      slot += kChosenKeys;
+      slot = route.after(job, slot);
       const int next_key = key_of(entry);
       const PagedRow next_place = place_of_key<Cached>(p_.cache, job.sequence.k, next_key);
-      entry = row.entry_of_slot(slot + kChosenKeys);
+      entry = row.entry_of_slot(route.after(job, slot));
       const int head = p_.group.divide(job.head);
       if (Cached && p_.cache.page_table) spoil(p_, job, if_pageless(p_.cache, place.page, key));
       Cached&& fp8_ ? copy_tile<Cached>(key, place, head) : copy_tile<false>(key, place, head);
+      route.count_tile();
       if (tile == 0) after_first_tile();
       key = next_key, place = next_place;
     }
@@ -109,9 +117,10 @@ class Gatherer {
 // The whole producer. plan(index) makes a job, and each_owned(visit) calls visit(tile, mapped) for
 // each tensor of which a job keeps its heads' rows. Those tiles are free only after the first tile
 // of keys is, so the rows go as far as L2 before that. Each is read once, and is evicted first.
-template <class T, bool Cached, class Params, class Storage, class Plan, class EachOwned>
-FA_DEVICE void produce_gathered(const Params& params, Storage& shared, int own_warp, Plan plan,
-                                EachOwned each_owned) {
+template <class T, bool Cached, class Params, class Storage, class Route, class Plan,
+          class EachOwned>
+FA_DEVICE void produce_gathered(const Params& params, Storage& shared, int own_warp, Route route,
+                                Plan plan, EachOwned each_owned) {
   const Pass& p = params.pass;
   bool fp8 = false;
   if constexpr (Cached) fp8 = params.fp8_cache;
@@ -127,7 +136,7 @@ FA_DEVICE void produce_gathered(const Params& params, Storage& shared, int own_w
         prefetch_boxes<T, AnyTile>(from.map, place(from));
       });
     }
-    gatherer.run(job, [&] {
+    gatherer.run(job, route, [&] {
       if (own_warp != 1) return;
       int panels = 0;
       each_owned([&](auto& tile, Mapped) { panels += tile.kPanels; });
@@ -142,7 +151,8 @@ FA_DEVICE void produce_gathered(const Params& params, Storage& shared, int own_w
   if (own_warp == 0) {
     lead_jobs(
         shared.queue, params.schedule, [&] { return params.schedule.count; },
-        [&](int index) { return with_gathered_tiles(p, params.indices, plan(index)); }, serve);
+        [&](int index) { return route.start(with_gathered_tiles(p, params.indices, plan(index))); },
+        serve);
   } else {
     follow_jobs(shared.queue, serve);
   }

@@ -45,6 +45,7 @@ struct LatentBackward : V {
     };
     Pipeline<1> owned_pipeline;
     JobQueue queue;
+    unsigned pace;
 
     FA_DEVICE void initialise() {
       gathered.initialise();
@@ -52,6 +53,30 @@ struct LatentBackward : V {
       queue.pipeline.initialise(2 * kWarpgroupWarps + kFollowerWarps);
     }
   };
+};
+
+// The producer's way through rising rows of indices. A job starts where the others are, and wraps
+// around. So all jobs in flight add to the same stretch of the sums, which stays in L2.
+struct Convoy {
+  const LatentBackwardParams& params;
+  unsigned& pace;  // what a tile adds to the place. The producer has no register for it.
+
+  FA_DEVICE Job start(Job job) const {
+    if (const volatile unsigned* place = params.place) {
+      job.tiles.begin = uniform(int(__umulhi(*place, job.tiles.count))) * kChosenKeys;
+      if (lane() == 0) pace = __fdividef(0x1p32f, gridDim.x * max(job.tiles.count, 1));
+    }
+    return job;
+  }
+
+  FA_DEVICE int after(const Job& job, int slot) const {
+    const int next = slot + kChosenKeys, slots = job.tiles.count * kChosenKeys;
+    return params.place && next >= slots ? next - slots : next;
+  }
+
+  FA_DEVICE void count_tile() const {
+    if (params.place && threadIdx.x == 0) atomicAdd(params.place, pace);
+  }
 };
 
 FA_DEVICE void add_vector(float* to, const uint32_t (&x)[4]) {
@@ -70,20 +95,28 @@ class ScatteredRows {
   FA_DEVICE ScatteredRows(const int (&keys)[kChosenKeys])
       : keys_{keys[warpgroup_row(0)], keys[warpgroup_row(1)]} {}
 
-  // Adds the first `width` columns at `column`. Neighbours trade values, so that each adds 16
-  // bytes.
+  // Adds the first `width` columns at `column`. Lanes trade values, so that each adds 16 bytes, and
+  // eight of them a whole line of L2.
   FA_DEVICE void add(const LatentBackwardParams& params, const Job& job, int column, int width,
                      const Accumulator<64>& from) const {
-    const int own = lane() % 2 * 8 + lane() / 2 % 2 * 4, head = params.pass.group.divide(job.head);
+    const int own = lane() % 2 * 8 + lane() / 2 % 2 * 4 + (lane() & 4) * 4;
+    const int head = params.pass.group.divide(job.head);
     FA_UNROLL for (int r = 0; r < 2; ++r) {
-      float* row = reinterpret_cast<float*>(job.sequence.k.row(params.sums.rows, keys_[r], head));
-      const int end = keys_[r] == kNoKey ? 0 : width - own;
-      FA_UNROLL for (int c = 0; c < 16; c += 4) {
-        uint32_t x[4];
-        FA_UNROLL for (int i = 0; i < 4; ++i) x[i] = __float_as_uint(from(r, c + i));
-        exchange(x[0], x[2], 1);
-        exchange(x[1], x[3], 1);
-        if (4 * c < end) add_vector(row + column + own + 4 * c, x);
+      uint32_t keys[2] = {uint32_t(keys_[r]), uint32_t(keys_[r])};
+      exchange(keys[0], keys[1], 4);
+      FA_UNROLL for (int c = 0; c < 16; c += 8) {
+        uint32_t x[2][4];
+        FA_UNROLL for (int j = 0; j < 2; ++j) {
+          FA_UNROLL for (int i = 0; i < 4; ++i) x[j][i] = __float_as_uint(from(r, c + 4 * j + i));
+          exchange(x[j][0], x[j][2], 1);
+          exchange(x[j][1], x[j][3], 1);
+        }
+        FA_UNROLL for (int i = 0; i < 4; ++i) exchange(x[0][i], x[1][i], 4);
+        FA_UNROLL for (int j = 0; j < 2; ++j) {
+          const int key = keys[j];
+          float* row = reinterpret_cast<float*>(job.sequence.k.row(params.sums.rows, key, head));
+          if (key != kNoKey && 4 * c < width - own) add_vector(row + column + own + 4 * c, x[j]);
+        }
       }
     }
   }
@@ -241,10 +274,10 @@ __global__ __launch_bounds__(C::kThreads, 1) void latent_backward(
   if (threadIdx.x == 32) prefetch_maps(maps.q, maps.k, maps.out);
   zero_idle_rows(shared.owned, params.fold);
   pdl_wait_and_launch();
-  specialise<2, 40>(
+  specialise<2, 56>(
       [&](int own_warp) {
         produce_gathered<typename C::Element, kNoCache>(
-            params, shared, own_warp,
+            params, shared, own_warp, Convoy{params, shared.pace},
             [&](int index) {
               return find_chosen_job<kNoCache>(p, params.schedule, params.fold, index);
             },

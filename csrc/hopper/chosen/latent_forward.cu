@@ -170,7 +170,8 @@ __global__ __launch_bounds__(C::kThreads, 1) void latent_forward(
   specialise<2, 56>(
       [&](int own_warp) {
         produce_gathered<typename C::Element, true>(
-            params, shared, own_warp, [&](int index) { return find_chosen_part(params, index); },
+            params, shared, own_warp, Straight{},
+            [&](int index) { return find_chosen_part(params, index); },
             [&](auto visit) {
               visit(shared.owned.wide, {maps.out, C::kLatent ? params.qv : p.q});
               if constexpr (C::kLatent) visit(shared.owned.q, {maps.q, p.q});

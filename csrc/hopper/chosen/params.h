@@ -17,6 +17,9 @@ struct LatentBackwardParams : BackwardParams {
   Indices indices;
   Tensor qv, dqv;
   KeySums sums;
+  // If present, the rows of the indices rise, and this is the mean place of all blocks in theirs.
+  // A whole row counts 2^32.
+  unsigned* place;
 };
 
 struct BlocksBackwardParams : BackwardParams {

@@ -3,9 +3,22 @@
 #include "hopper/chosen/planner.h"
 #include "hopper/chosen/tiling.h"
 #include "support/chosen/plan.h"
+#include "support/mask_plans.h"
 #include "support/plan_backward.h"
 
 namespace fa::hopper {
+namespace {
+
+// Whether L2 cannot hold a head's sums beside its keys, and a job has tiles to put in order.
+bool ordering_pays(const Call& call) {
+  constexpr int kFewestOrderedTiles = 4;
+  const double sum_bytes =
+      call.keys_seen() * sizeof(float) * (call.pass.head_dim + call.pass.value_dim);
+  return call.has(kIndices) && sum_bytes > call.device.l2_bytes / 2 &&
+         call.named_keys() >= kFewestOrderedTiles * kChosenKeys;
+}
+
+}  // namespace
 
 // Its atomic sums would differ from run to run.
 bool latent_backward_pays(const BackwardCall& call, fa_family) {
@@ -24,7 +37,10 @@ void plan_latent_backward(const BackwardCall& call, const Needs& needs, Plan& pl
   params.qv = to_tensor(call.attention.qv, 2);
   params.dqv = to_tensor(call.given.dqv, 2);
   params.sums = reserve_key_sums(call, plan);
+  const bool orders = ordering_pays(call);
+  if (orders) params.indices = plan_ordered_indices(call, plan);
   plan_preparation(call, kernel, {false, 1}, params, plan);
+  if (orders) params.place = reinterpret_cast<unsigned*>(params.scratch.counters + 1);
   params.schedule = chosen_schedule(call, tiling);
   params.schedule.counter = params.scratch.counters;
   MapShapes maps = tiling.maps(p, params.dout, 1);
