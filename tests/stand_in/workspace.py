@@ -72,7 +72,7 @@ def _aligned_bias(p):
     return outer + p["pass.cache.capacity"] * p["masks.bias.key_stride"]
 
 
-def _distinct_indices(p, name):
+def _copied_indices(p, name):
     blocks = -(-p["pass.queries.rows"] // 2 ** p[f"{name}.query_shift"])
     counts = {"batch": p["pass.batch"], "block": blocks, "head": p["pass.kv_heads"]}
     outer = sum((n - 1) * p[f"{name}.{axis}_stride"] for axis, n in counts.items())
@@ -99,6 +99,7 @@ def _int8(p, keys, fixed, of_channel):
 EXTENTS = {
     "": lambda p: 4,  # a counter that is a parameter of its own
     "schedule.counter": lambda p: 4,
+    "place": lambda p: 4,
     "partials.out": lambda p: 4 * p["partials.rows"] * p["pass.value_dim"],
     "partials.weights": lambda p: 8 * p["partials.rows"],
     "partials.splits": _splits,
@@ -124,9 +125,9 @@ EXTENTS = {
     "masks.blocks.by_key.data": lambda p: _given_lists(p, "by_key", p["pass.keys.rows"]),
     "masks.blocks.runs": lambda p: 12 * p["masks.blocks.run_count"],
     "masks.blocks.bitmaps": lambda p: 2048 * p["masks.blocks.bitmap_count"],
-    "distinct": lambda p: 4 * p["tasks.count"] * p["indices.entries"],
-    "indices.data": lambda p: _distinct_indices(p, "indices"),
-    "gathering.indices.data": lambda p: _distinct_indices(p, "gathering.indices"),
+    "copy": lambda p: 4 * p["tasks.count"] * p["indices.entries"],
+    "indices.data": lambda p: _copied_indices(p, "indices"),
+    "gathering.indices.data": lambda p: _copied_indices(p, "gathering.indices"),
     "to": lambda p: 16 * p["vectors.count"],
     "masks.bias.data": _aligned_bias,
     "partial_tiles": lambda p: 4 * 64 * 64 * p["parts"] * p["owned.count"],

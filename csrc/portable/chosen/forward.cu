@@ -35,7 +35,7 @@ struct ChosenForward : V {
   using Stage = GatheredKeys<kTile.keys, V::kHeadDim, V::kValueDim>;
   union Stream {
     Stage stages[kStages];
-    WarpResult<kSlice> result;
+    WarpVectors<kSlice> result;
   };
   struct Storage {
     Stream streams[kStreams];
@@ -164,15 +164,19 @@ __global__ __launch_bounds__(C::kThreads, 1) void chosen_forward(
     multiply_add<T, kKeys>(out, registers(&weights), columns(v));
   }
 
+  const auto write = [&](const auto& columns, int first) {
+    QueryRow own[2];
+    queries.own_rows(own, row);
+    Epilogue(params, s, job.work.part, own, softmax, p.modifiers.dropout_gain * job.v_descale)
+        .write<T>(params, s, job.work.part, own, columns, first);
+  };
   if constexpr (C::kFew) {
+    constexpr int kOwn = C::kValueDim / C::kWarps;
     __syncwarp();
-    join_warps(shared.streams, out[0], softmax);
-    if (warp() > 0) return;
+    write(join_columns<kOwn>(shared.streams, out[0], softmax), warp() * kOwn);
+  } else {
+    write(out[0], slice * C::kSlice);
   }
-  QueryRow own[2];
-  queries.own_rows(own, row);
-  Epilogue(params, s, job.work.part, own, softmax, p.modifiers.dropout_gain * job.v_descale)
-      .write<T>(params, s, job.work.part, own, out[0], slice * C::kSlice);
 }
 
 static const bool kAdded = ThisUnit::each([]<class V>(V) {

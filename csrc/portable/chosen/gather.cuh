@@ -59,6 +59,29 @@ class WarpRows {
     }
   }
 
+  // The same for a whole tile of 16-bit rows, with a policy for L2.
+  template <class AnyTile>
+  static FA_DEVICE void stream(AnyTile& tile, const char* address, unsigned present, int holder,
+                               int width, uint64_t policy) {
+    static_assert(AnyTile::kRows == Rows && AnyTile::kPanelBytes == 128);
+    const unsigned own = opaque(threadIdx.x) % 32u;
+    const int own_row = own / kAcross, own_byte = own % kAcross * 16;
+    const uint32_t start = opaque(cute::cast_smem_ptr_to_uint(&tile));
+    FA_UNROLL for (int row = 0; row < Rows; row += kDown) {
+      const int source = holder + row + own_row;
+      const uint64_t from = __shfl_sync(kAllLanes, uint64_t(address), source) + own_byte;
+      const int left = present >> source & 1 ? 2 * width - own_byte : 0;
+      // Not a sum, which ptxas would miscompile: see decode/stream.cuh.
+      const uint32_t to = start ^ AnyTile::Swizzle::apply((row % 8 + own_row) * 128 + own_byte);
+      FA_UNROLL for (int byte = 0; byte < 128 * AnyTile::kPanels; byte += 128) {
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
+                     :
+                     : "r"(to + Rows * byte + row / 8 * 1024), "l"(from + byte),
+                       "r"(byte < left ? 16 : 0), "l"(policy));
+      }
+    }
+  }
+
   // The same for rows of so many bytes that are aligned to only four.
   template <class AnyTile>
   FA_DEVICE void copy_words(AnyTile& tile, const char* address, unsigned present, int holder,
@@ -169,8 +192,15 @@ class Gather {
   template <bool Fp8>
   FA_DEVICE void copy(Stage& stage, const char* address, unsigned present) const {
     const WarpRows<kRows> rows(first_row_);
-    rows.template copy<Fp8>(stage.k, address, present, 0, p_.head_dim);
-    if (!gathering_.k_is_v) rows.template copy<Fp8>(stage.v, address, present, 16, p_.value_dim);
+    const auto copy_rows = [&](auto& tile, int holder, int width) {
+      if constexpr (Warps == 1 && !Fp8) {
+        rows.stream(tile, address, present, holder, width, gathering_.policy);
+      } else {
+        rows.template copy<Fp8>(tile, address, present, holder, width);
+      }
+    };
+    copy_rows(stage.k, 0, p_.head_dim);
+    if (!gathering_.k_is_v) copy_rows(stage.v, 16, p_.value_dim);
   }
 
   FA_DEVICE void copy_words(Stage& stage, const char* address, unsigned present, bool fp8) const {

@@ -12,6 +12,7 @@ struct Gathering {
   // are padded to whole tiles.
   Divisor position_rows;
   bool k_is_v;
+  uint64_t policy;  // in L2, of the keys that a warp streams by itself
 };
 
 struct ChosenForwardParams : ForwardParams {

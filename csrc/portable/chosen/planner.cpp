@@ -25,13 +25,22 @@ Gathering gathering(const Call& call, const Entry& kernel) {
   const int rows = pads ? ceil_div(p.group.value, kernel.queries) * kernel.queries : p.group.value;
   checked_count(int64_t{rows} * p.queries.rows);
   const bool k_is_v = !call.has(kQv) && call.k_is_v() && p.cache.k_bytes == p.cache.v_bytes;
-  return {call.indices, Divisor(rows), k_is_v};
+  return {call.indices, Divisor(rows), k_is_v, kEvictNormal};
 }
 
 Schedule tile_order(const Call& call, const Entry& kernel, const Gathering& gathering) {
   const Pass& p = call.pass;
   return call.schedule(p.queries,
                        {kernel.queries, p.kv_heads, gathering.position_rows.value, true});
+}
+
+// As in the decode kernel, keys that are read once are evicted first. Rows that end inside a line
+// of L2 share it with another head.
+uint64_t gathering_policy(const ForwardCall& call) {
+  const Pass& p = call.pass;
+  const bool read_once = call.longest_q == 1 && (p.head_dim | p.value_dim) % 64 == 0;
+  const int64_t keys = int64_t{p.batch} * call.named_keys();
+  return read_once && keys <= most_evicted_keys(call) ? kEvictFirst : kEvictNormal;
 }
 
 // Every tile visits as many slots, whatever the lengths, so the host can split them evenly.
@@ -175,6 +184,7 @@ void plan_chosen_forward(const ForwardCall& call, const Needs& needs, Plan& plan
   const Entry& kernel =
       find_kernel(needs.as(needs.role, sharing_rows(call) <= kFewRows ? kFewRows : kManyRows));
   ChosenForwardParams params{forward_params(call), gathering(call, kernel)};
+  params.gathering.policy = gathering_policy(call);
   plan_append(call, params, plan);
   params.schedule = tile_order(call, kernel, params.gathering);
   const int64_t rows = int64_t{p.batch} * call.longest_q * p.heads;

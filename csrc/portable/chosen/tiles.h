@@ -14,9 +14,10 @@ struct ChosenForwardTile {
 };
 
 // Few rows are bound by memory, like decode: each warp streams keys of its own, and a block has
-// 96 KB in flight. Many rows share stages of about 32 KB, and two blocks fit an A100's SM.
+// 64 KB in flight; more is slower. Many rows share stages of about 32 KB, and two blocks fit an
+// A100's SM.
 constexpr ChosenForwardTile chosen_forward_tile(int rows, int dim, bool latent) {
-  if (rows == kFewRows) return {.warps = dim <= 128 ? 4 : 2, .slices = 1, .keys = 16, .stages = 3};
+  if (rows == kFewRows) return {.warps = dim <= 128 ? 4 : 2, .slices = 1, .keys = 16, .stages = 2};
   if (dim <= 256) return {.warps = 4, .slices = 1, .keys = dim <= 128 ? 64 : 32, .stages = 2};
   return {.warps = 8, .slices = 2, .keys = latent ? 32 : 16, .stages = 2};
 }
