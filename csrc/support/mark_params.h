@@ -8,6 +8,7 @@ namespace fa {
 enum class Mark {
   kKeys,       // sets the bits of the named keys, in the bitmaps of a mask
   kRepeats,    // copies the indices, with -1 for each repeat
+  kOrder,      // copies them in rising stretches of keys, with those that name none last
   kLostPages,  // gives NaN to each query that sees a key on a page that does not exist
 };
 
@@ -18,7 +19,7 @@ inline constexpr int kPageCheckEntries = 256, kPageCheckQueries = 16;
 struct MarkParams : MaskParams {
   Mark mark;
   Extents tasks;  // one for each warp
-  int* distinct;  // the copy, with a row for each task
+  int* copy;      // of the indices, with a row for each task
 };
 
 }  // namespace fa

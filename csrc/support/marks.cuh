@@ -76,12 +76,10 @@ FA_DEVICE void mark_keys(const MarkParams& params, Coordinates at,
 }
 
 // The first of equal entries stays, so the copy is the same in every run.
-FA_DEVICE void mark_repeats(const MarkParams& params, int task, Coordinates at, WarpBits& window) {
+FA_DEVICE void mark_repeats(const MarkParams& params, const IndexRow& row, int* distinct,
+                            WarpBits& window) {
   const Pass& p = params.pass;
   const Indices& indices = params.indices;
-  const IndexRow row(indices, {at.sequence, 0, p.queries.rows}, at.query << indices.query_shift,
-                     at.head);
-  int* const distinct = params.distinct + int64_t{task} * indices.entries;
   const int all_words = (p.cache.capacity >> indices.key_shift) / 32 + 1;
   FA_ROLLED for (int first = 0; first < all_words; first += kWindowWords) {
     window.clear(min(all_words - first, kWindowWords));
@@ -102,6 +100,35 @@ FA_DEVICE void mark_repeats(const MarkParams& params, int task, Coordinates at, 
       if (index < indices.entries && (bit || key == kNoKey)) distinct[index] = repeats ? -1 : entry;
     }
   }
+}
+
+// A counting sort into 32 stretches, which end at the row's last key. Lane i counts stretch i.
+FA_DEVICE void order_entries(const MarkParams& params, const IndexRow& row, int* ordered,
+                             WarpBits& counts) {
+  const Indices& indices = params.indices;
+  const auto each_key = [&](auto visit) {
+    constexpr int kInFlight = 8;
+    FA_ROLLED for (int first = 0; first < indices.entries; first += 32 * kInFlight) {
+      const LaneEntries<kInFlight> entries(indices, row, first);
+      FA_UNROLL for (int i = 0; i < kInFlight; ++i) {
+        const int key = row.first_key(entries.of[i], {0, params.pass.cache.capacity});
+        if (key != kNoKey && first + 32 * i + lane() < indices.entries) visit(key);
+      }
+    }
+    __syncwarp();
+  };
+  int last = 0;
+  counts.clear(32);
+  each_key([&](int key) { last = max(last, key); });
+  const unsigned per_key = ~0u / (__reduce_max_sync(kAllLanes, last) + 1);
+  const auto take_place = [&](int key) { return atomicAdd(&counts.words[key * per_key >> 27], 1); };
+  each_key(take_place);
+  const int count = counts.words[lane()], end = sum_through_lane(count);
+  counts.words[lane()] = end - count;
+  __syncwarp();
+  each_key([&](int key) { ordered[take_place(key)] = key >> indices.key_shift; });
+  const int named = __shfl_sync(kAllLanes, end, 31);
+  FA_ROLLED for (int i = named + lane(); i < indices.entries; i += 32) ordered[i] = -1;
 }
 
 // Whether one of the warp's entries names a key in `seen` whose page does not exist.
@@ -215,7 +242,12 @@ __global__ __launch_bounds__(kMaskThreads,
   }
   pdl_wait_and_launch();
   if (params.mark == Mark::kKeys) mark_keys(params, at, windows);
-  if (params.mark == Mark::kRepeats && exists) mark_repeats(params, task, at, windows[warp()]);
+  if (!params.copy || !exists) return;
+  const IndexRow row(params.indices, {at.sequence, 0, params.pass.queries.rows},
+                     at.query << params.indices.query_shift, at.head);
+  int* const copy = params.copy + int64_t{task} * params.indices.entries;
+  params.mark == Mark::kRepeats ? mark_repeats(params, row, copy, windows[warp()])
+                                : order_entries(params, row, copy, windows[warp()]);
 }
 
 }  // namespace fa::support

@@ -23,6 +23,22 @@ int query_blocks(const Call& call) {
   return ceil_div(call.pass.queries.rows, 1 << call.indices.query_shift);
 }
 
+Indices plan_copy(const Call& call, Mark mark, Plan& plan) {
+  const Indices& given = call.indices;
+  const int blocks = given.block_stride ? query_blocks(call) : 1;
+  const int batch = given.batch_stride && !call.pass.queries.offsets ? call.pass.batch : 1;
+  const Extents rows = extents(batch, call.index_heads(), blocks, 1);
+  int* const copy = plan.arena.take<int>(int64_t{rows.count} * given.entries);
+  plan_marks({{call.pass, {}, given}, mark, rows, copy}, plan);
+  const int64_t row = given.entries * int64_t{sizeof *copy}, head = row * blocks;
+  Indices copied = given;
+  copied.data = reinterpret_cast<char*>(copy), copied.element = FA_INT32;
+  if (given.block_stride) copied.block_stride = row;
+  if (given.head_stride) copied.head_stride = head;
+  copied.batch_stride = batch > 1 ? head * call.index_heads() : 0;
+  return copied;
+}
+
 }  // namespace
 
 Masks plan_block_mask(const Call& call, bool by_key, Plan& plan) {
@@ -75,19 +91,11 @@ Masks plan_block_mask(const Call& call, bool by_key, Plan& plan) {
 }
 
 Indices plan_distinct_indices(const Call& call, Plan& plan) {
-  const Indices& given = call.indices;
-  const int blocks = given.block_stride ? query_blocks(call) : 1;
-  const Extents rows =
-      extents(given.batch_stride ? call.pass.batch : 1, call.index_heads(), blocks, 1);
-  int* const copy = plan.arena.take<int>(int64_t{rows.count} * given.entries);
-  plan_marks({{call.pass, {}, given}, Mark::kRepeats, rows, copy}, plan);
-  const int64_t row = given.entries * int64_t{sizeof *copy}, head = row * blocks;
-  Indices distinct = given;
-  distinct.data = reinterpret_cast<char*>(copy), distinct.element = FA_INT32;
-  if (given.block_stride) distinct.block_stride = row;
-  if (given.head_stride) distinct.head_stride = head;
-  if (given.batch_stride) distinct.batch_stride = head * call.index_heads();
-  return distinct;
+  return plan_copy(call, Mark::kRepeats, plan);
+}
+
+Indices plan_ordered_indices(const Call& call, Plan& plan) {
+  return plan_copy(call, Mark::kOrder, plan);
 }
 
 void plan_page_check(const Call& call, Plan& plan) {

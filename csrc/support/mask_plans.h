@@ -13,6 +13,8 @@ Masks plan_aligned_bias(const Call& call, Plan& plan);
 
 // The indices without their repeats. The call is not packed.
 Indices plan_distinct_indices(const Call& call, Plan& plan);
+// The indices with each row roughly in the order of its keys, which may differ from run to run.
+Indices plan_ordered_indices(const Call& call, Plan& plan);
 // For a call with pages, and with indices or a bias. It follows the launches that write the output.
 void plan_page_check(const Call& call, Plan& plan);
 
