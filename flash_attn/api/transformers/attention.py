@@ -133,10 +133,17 @@ def _by_indices(call: Call, chosen: Chosen) -> Tensor:
     request = _request(call, chosen.band, None)
     request.indices, request.index_keys = chosen.entries.transpose(1, 2), chosen.size
     request.seqused_k, request.top_left = chosen.used, chosen.band.top_left
-    out = _run(call, request)
+    out = _as_eager_where_blind(call, request) if call.may_rank_padding else _run(call, request)
     if chosen.spoiled is None:
         return out
     return out.masked_fill(chosen.spoiled.any(1)[..., None, None], math.nan)
+
+
+def _as_eager_where_blind(call: Call, request: Request) -> Tensor:
+    """There, a query that sees no key gets the mean of all values."""
+    out, lse = attend(request)
+    mean = repeat_heads(call.v.mean(2, keepdim=True), call.q.shape[1]).transpose(1, 2)
+    return out.where((lse != math.inf).mT[..., None], mean)
 
 
 def _packed(call: Call, offsets_q: Tensor, offsets_k: Tensor) -> Request:

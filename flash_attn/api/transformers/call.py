@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from flash_attn.api.transformers import dense
-from flash_attn.api.transformers.arguments import refuse
+from flash_attn.api.transformers.arguments import LAYER_MASK, refuse
 from flash_attn.api.transformers.mask import Band, Mask
 
 FULL, CAUSAL = Band(), Band(right=0)
@@ -47,6 +47,17 @@ class Call:
         if tokens is not None and tokens.ndim != 3:
             refuse(f"indices of shape {tuple(tokens.shape)}")
         return None if tokens is None else (tokens[:, None], 1)
+
+    @property
+    def may_rank_padding(self) -> bool:
+        """Whether the results at the positions of padding can sway the next layer's indexer.
+
+        Where MiniMax M3 hands a mask to attention, its indexer does not read that mask.
+        """
+        mask = self.mask
+        if self.given.get("block_indices") is None or self.given.get(LAYER_MASK) is not mask:
+            return False
+        return isinstance(mask, Mask) and not (mask.is_described and mask.is_only_band)
 
     @property
     def mask_fits(self) -> bool:

@@ -94,6 +94,10 @@ class Mask(Tensor):
     def is_described(self) -> bool:
         return not self.exposed
 
+    @property
+    def is_only_band(self) -> bool:
+        return not self._parts()
+
     def visible(self, some: Tensor | None = None) -> Tensor:
         """True where a query sees a key. It broadcasts to the mask's shape, or to `some` keys."""
         if self.chosen is not None:

@@ -156,6 +156,31 @@ def test_indices_honour_every_kind_of_mask(ours, size, requests):  # noqa: F811
         assert_close(out, attention(q, k, v, keep=keep, indices=indices, index_block=(1, size))[0])
 
 
+@pytest.mark.parametrize("padding", ["left", "right"])
+def test_padding_sways_no_later_indexer_otherwise_than_in_eager(padding):
+    """On transformers 5.17, MiniMax M3's indexer also ranks the keys of padding."""
+    layers = {"layer_types": ["minimax_m3_sparse"] * 3, "mlp_layer_types": ["dense"] * 3}
+    options = MODELS["minimax_m3_vl_text"] | layers | {"num_hidden_layers": 3}
+    model, eager, inputs = build(causal_lm("minimax_m3_vl_text", **options), "cpu")
+    inputs["attention_mask"].fill_(1)[1, PADDINGS[padding]] = 0
+    real = inputs["attention_mask"].bool()
+    assert_near(*(x(**inputs).logits[real] for x in (model, eager)), "logits")
+
+
+def test_an_indexer_that_reads_no_mask_gets_eagers_results_at_padding(ours):  # noqa: F811
+    from flash_attn.api.transformers.arguments import LAYER_MASK
+
+    module = SimpleNamespace(config=SimpleNamespace(index_block_size=4))
+    given = {"batch_size": 1, "q_length": 8, "kv_length": 8}
+    given["attention_mask"] = torch.arange(8)[None] >= 3
+    q, (k, v), mask = torch.randn(1, 4, 8, 8), torch.randn(2, 1, 2, 8, 8), ours.mask(**given)
+    named = {"block_indices": torch.arange(2).expand(1, 2, 8, 2), LAYER_MASK: mask}
+    out, _ = ours.attention(module, q, k, v, mask, **named)
+    k, v = k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)
+    wanted = (q @ k.mT / 8**0.5 + masking.eager_mask(**given)).softmax(3) @ v
+    assert_close(out, wanted.transpose(1, 2))
+
+
 def test_a_bias_written_into_the_mask_is_not_dropped(ours):  # noqa: F811
     mask, x = ours.mask(batch_size=1, q_length=3, kv_length=3), torch.randn(1, 1, 3, 8)
     mask[0, 0, 2, 1] = 0.5
