@@ -102,6 +102,13 @@ def test_indices_compile_and_fit(name):
     assert check_compiled(name, tokens if name == "gfx942" else blocks) <= MULTIPLYING
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "has_qv"), [("sm_90", False), ("sm_90", True), ("sm_86", True)])
+def test_blocks_of_queries_fit_at_head_size_256(name, has_qv):
+    request = choosing(dense(200, 200, dim=256), block=(128, 128))
+    assert check_compiled(name, latent(request) if has_qv else request) <= MULTIPLYING
+
+
 def cast(request, dtype):
     for field in ("q", "k", "v", "k_new", "v_new"):
         if getattr(request, field) is not None:

@@ -32,6 +32,8 @@ from flash_attn.backends.triton.tiles import (
     tiles_for,
     width_of,
     with_room_for_bias,
+    with_room_for_qv,
+    with_room_to_scatter,
     with_rows,
 )
 from flash_attn.core.request import Backprop, Request, Sizes
@@ -94,7 +96,7 @@ def backward_launches(
     by_query = layout, scoring, arguments.mask_of(request, request.mask_by_query)
     by_key = layout, scoring, arguments.mask_of(request, request.mask_by_key)
 
-    tile = tiles.queries
+    tile = with_room_to_scatter(tiles.queries, max(widths)) if scatters(request) else tiles.queries
     if request.indices is not None:
         tile, fold = _within_a_row(request, layout, tile._replace(stages=1))
     dq, dqv, dk, dv = map(view_if_any, (backprop.dq, backprop.dqv, backprop.dk, backprop.dv))
@@ -142,6 +144,8 @@ def _query_programs(layout: Layout, fold: int, tile: Tile) -> int:
 
 def _tiles(request: Request, gpu: Gpu, widths: tuple[int, int]) -> Tiles:
     tiles = tiles_for(gpu, max(widths))
+    if request.qv is not None and widths[0] > 64:
+        tiles = with_room_for_qv(tiles)
     return tiles if request.bias is None else with_room_for_bias(tiles)
 
 

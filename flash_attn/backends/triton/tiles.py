@@ -164,6 +164,17 @@ def with_room_for_bias(tiles: Tiles) -> Tiles:
     return Tiles(forward, decode, queries, keys, tiles.keys_twice)
 
 
+def with_room_for_qv(tiles: Tiles) -> Tiles:
+    """The tables leave room for qv only beside a q of at most 64 columns."""
+    forward, decode, queries, keys = (with_rows(tile, tile.owned // 2) for tile in tiles[:4])
+    return Tiles(forward, decode, queries, keys, tiles.keys_twice)
+
+
+def with_room_to_scatter(tile: Tile, width: int) -> Tile:
+    """To add to dk and dv, the kernel holds its queries a second time, in another layout."""
+    return with_rows(tile, 16 * _KB // width)
+
+
 def with_rows(tile: Tile, rows: int) -> Tile:
     """The tile with no more owned rows than hold so many. A product needs 16."""
     return tile._replace(owned=min(tile.owned, max(16, 1 << (int(rows) - 1).bit_length())))
