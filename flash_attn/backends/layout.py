@@ -43,5 +43,5 @@ def broadcast_strides(tensor: Tensor, axes: int) -> tuple[int, ...]:
 
 
 def indexable(tensor: Tensor) -> Tensor:
-    """A view that an index tensor may subscript, which FP8 does not allow in every torch."""
+    """FP8 and booleans as bytes. Triton takes those, and every torch can index them."""
     return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor

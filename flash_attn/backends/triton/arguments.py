@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from flash_attn.backends.layout import broadcast_strides
+from flash_attn.backends.layout import broadcast_strides, indexable
 from flash_attn.backends.triton.kernels import sequences
 from flash_attn.backends.triton.kernels.append import Rotary
 from flash_attn.backends.triton.kernels.band import Window
@@ -32,7 +32,7 @@ def floats(array: Tensor | None) -> Tensor:
 
 def view(tensor: Tensor) -> View:
     entry, row, head, _ = (0, *tensor.stride())[-4:]
-    return View(_as_bytes(tensor), entry, row, head, tensor.shape[-1])
+    return View(indexable(tensor), entry, row, head, tensor.shape[-1])
 
 
 def view_if_any(tensor: Tensor | None) -> View | None:
@@ -74,7 +74,7 @@ def scoring_of(request: Request, sizes: Sizes) -> Scoring:
 
 
 def bias_of(bias: Tensor) -> Bias:
-    return Bias(_as_bytes(bias), *broadcast_strides(bias, 4))
+    return Bias(indexable(bias), *broadcast_strides(bias, 4))
 
 
 def mask_of(request: Request, lists: Tensor | None) -> Mask | None:
@@ -125,11 +125,6 @@ def rotary_of(request: Request) -> Rotary | None:
 
 def _logarithm(power: int) -> int:
     return int(power).bit_length() - 1
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    """The kernels take FP8 and booleans as bytes."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
 
 
 def _integers(array: Tensor | None) -> Tensor:
