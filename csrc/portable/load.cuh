@@ -96,8 +96,9 @@ FA_DEVICE void load_rows(AnyTile& tile, const Tensor& from, const Span& span, in
 }
 
 // Tiles of K and V, which may be paged. Each lane looks up the page of one of its warp's rows, for
-// both tensors. No page before the key `lowest` is read: it may be freed.
-template <int Threads, class KeyTile>
+// both tensors. No page before the key `lowest` is read: it may be freed. With Masks, a page
+// that does not exist may be hidden, so it gives zeros; otherwise the nearest one is read.
+template <int Threads, class KeyTile, bool Masks>
 class KeyLoader {
   static constexpr int kWarpRows = 32 / (KeyTile::kPanelBytes / 16);  // that one copy covers
   static constexpr int kDown = Threads / 32 * kWarpRows;
@@ -116,10 +117,11 @@ class KeyLoader {
   FA_DEVICE void load(Destination& tile, const Tensor& from, int first, int width) const {
     if (!cache_.page_table) return load_rows<Threads>(tile, from, keys_, head_, first, width);
     const uint64_t found = own_row(from, first);
+    const unsigned paged = Masks ? __ballot_sync(kAllLanes, has_page(cache_, page_)) : 0;
     load_tile<Threads>(tile, width, [&](int own, int further) {
       const int holder = further / kDown * kWarpRows + own % unsigned(kWarpRows);
       return SourceRow{reinterpret_cast<const char*>(__shfl_sync(kAllLanes, found, holder)),
-                       further < keys_.length - first - own};
+                       further < keys_.length - first - own && (!Masks || paged >> holder & 1)};
     });
   }
 

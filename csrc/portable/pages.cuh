@@ -1,5 +1,5 @@
-// A page that does not exist is read as the nearest one. So a block first checks the pages of its
-// keys, and spoils the queries from the first that would see such a page.
+// A block first checks the pages of its keys, and spoils the queries from the first that would see
+// one that does not exist.
 #pragma once
 
 #include "shared/mask.cuh"

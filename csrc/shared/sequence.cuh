@@ -84,6 +84,10 @@ FA_DEVICE PagedRow look_up_page(const Cache& cache, int table_row, int position)
           position - entry * cache.page_size.value};
 }
 
+FA_DEVICE bool has_page(const Cache& cache, int page) {
+  return unsigned(page) < unsigned(cache.batches);
+}
+
 FA_DEVICE PagedRow readable_page(const Cache& cache, const Span& keys, int key) {
   const PagedRow found = look_up_page(cache, keys.batch, keys.start + key);
   return {clamp(found.page, 0, cache.batches - 1), found.row};
@@ -93,7 +97,7 @@ FA_DEVICE PagedRow readable_page(const Cache& cache, const Span& keys, int key) 
 FA_DEVICE int end_of_pages(const Cache& cache, int table_row, int begin, int end) {
   FA_ROLLED while (end > begin) {
     const PagedRow last = look_up_page(cache, table_row, end - 1);
-    if (unsigned(last.page) < unsigned(cache.batches)) break;
+    if (has_page(cache, last.page)) break;
     end = max(end - 1 - last.row, begin);
   }
   return end;

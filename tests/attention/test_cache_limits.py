@@ -185,16 +185,38 @@ def test_a_bias_decides_who_sees_a_page_that_does_not_exist(on, page, rows, dtyp
     )
 
 
-@pytest.mark.parametrize("rows", [1, 40])
-@pytest.mark.parametrize("hider", ["attn_bias", "indices"])
-def test_the_reference_reads_nothing_for_a_hidden_page_that_does_not_exist(rows, hider):
-    q, (k, v) = torch.randn(1, rows, 2, 64), torch.randn(2, 4, 16, 1, 64)
-    k[0] = v[0] = math.nan  # the nearest page, which is not this sequence's
-    keep = torch.arange(64) // 16 != 1
-    hiding = keep if hider == "attn_bias" else keep.nonzero().flatten().expand(1, rows, 1, -1)
-    table = torch.tensor([[1, -1, 2, 3]])
-    out = flash_attn_with_kvcache(q, k, v, cache_seqlens=64, block_table=table, **{hider: hiding})
-    assert_close(out, attention(q, k[None, 1:].flatten(1, 2), v[None, 1:].flatten(1, 2))[0])
+@pytest.mark.beyond_turing
+@pytest.mark.leaves_hopper
+@pytest.mark.parametrize(
+    ("hider", "rows", "page", "dim"),
+    [
+        *(("mask", rows, page, 128) for rows in (1, 70) for page in (1, 16)),
+        *(("bias", rows, 16, 64) for rows in (1, 70)),
+        ("mask", 70, 16, 512),
+        ("mask", 1, 16, 100),
+        ("tokens", 1, 16, 128),
+        ("tokens", 70, 16, 128),
+        ("blocks", 1, 64, 128),
+        ("blocks", 130, 16, 128),
+    ],
+)
+@pytest.mark.parametrize("keys", [128, 384])
+def test_nothing_is_read_for_a_hidden_page_that_does_not_exist(on, hider, rows, page, dim, keys):
+    """Keys 64 to 127 have no pages. The first and the last page of the pool are not finite."""
+    q, (k, v) = on.randn(1, rows, 2, dim), on.randn(2, (keys - 64) // page + 2, page, 1, dim)
+    k[0] = v[0] = k[-1] = v[-1] = math.nan
+    pages, gap = list(range(1, len(k) - 1)), 64 // page
+    table = on.ints([pages[:gap] + [len(k), -1] * (gap // 2) + [-1] * (gap % 2) + pages[gap:]])
+    keep = torch.arange(keys, device=on.device) // 64 != 1
+    named = (keep[::64] if hider == "blocks" else keep).nonzero().flatten().expand(1, rows, 1, -1)
+    hiding = {
+        "mask": {"attn_bias": keep},
+        "bias": {"attn_bias": keep.float().log()},
+        "tokens": {"indices": named},
+        "blocks": {"indices": named, "index_block": (1, 64)},
+    }[hider]
+    out = flash_attn_with_kvcache(q, k, v, cache_seqlens=keys, block_table=table, **hiding)
+    assert_close(out, attention(q, *(x[None, 1:-1].flatten(1, 2) for x in (k, v)))[0])
 
 
 def test_offsets_past_the_page_table(on):

@@ -9,8 +9,8 @@
 
 namespace fa::hopper {
 
-// A page that does not exist is read as the nearest one, and the job's queries get NaN from the
-// first that would see it. Consumers read that in their epilogue, so the leader calls this before
+// The job's queries get NaN from the first that would see a page that does not exist.
+// Consumers read that in their epilogue, so the leader calls this before
 // it fills the stage of K. Each lane gives a key without a page, or kMaxLength. It has no branch,
 // which would cost the leader its uniform registers.
 FA_DEVICE void spoil(const Pass& p, const Job& job, int pageless) {
@@ -24,7 +24,7 @@ FA_DEVICE void spoil(const Pass& p, const Job& job, int pageless) {
 }
 
 FA_DEVICE int if_pageless(const Cache& cache, int page, int key) {
-  return unsigned(page) < unsigned(cache.batches) ? kMaxLength : key;
+  return has_page(cache, page) ? kMaxLength : key;
 }
 
 // `box` is at least 8, and divides the page, the tile and `first`. A lane copies one box. Given
@@ -40,8 +40,10 @@ FA_DEVICE void load_pages(Producer<Stages>& ring, AnyTile (&tiles)[Stages], Mapp
   const PagedRow place =
       copies && left > 0 ? look_up_page(cache, keys.batch, keys.start + first + row) : PagedRow{};
   if (checked) spoil(*checked, job, if_pageless(cache, place.page, first + row));
-  const Span page{clamp(place.page, 0, cache.batches - 1), 0,
-                  clamp(place.row + left, 0, cache.page_size.value)};
+  // A page that does not exist has no rows, so TMA fills its boxes with zeros.
+  const Span page = has_page(cache, place.page)
+                        ? Span{place.page, 0, clamp(place.row + left, 0, cache.page_size.value)}
+                        : Span{};
   AnyTile& tile = tiles[ring.wait()];
   uint64_t& barrier = ring.expect(sizeof(AnyTile));
   if (copies)

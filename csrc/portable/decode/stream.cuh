@@ -22,7 +22,9 @@ class KeyStream {
   FA_DEVICE void fetch(AnyTile& k, AnyTile& v, bool skips = false) {
     if (key_ < end_) {
       const Pass& p = params_.pass;
-      const int page = clamp(next_.page, 0, p.cache.batches - 1), rows = keys_.length - key_;
+      const int page = clamp(next_.page, 0, p.cache.batches - 1);
+      const Rows rows{keys_.length - key_,
+                      C::kGeneral ? __ballot_sync(kAllLanes, page == next_.page) : 0};
       const uint64_t own = uint64_t((lane() < 16 ? p.k : p.v).at(page, next_.row, head_));
       if (page != next_.page) pageless_ = min(pageless_, key_);
       key_ += C::kKeys;
@@ -44,6 +46,14 @@ class KeyStream {
   }
 
  private:
+  // Those of a step that are copied; the others become zeros. Only a mask can hide a missing page.
+  struct Rows {
+    int count;
+    unsigned paged;
+
+    FA_DEVICE bool has(int row) const { return row < count && (!C::kGeneral || paged >> row & 1); }
+  };
+
   FA_DEVICE void look_up() {
     const Cache& cache = params_.pass.cache;
     const int position = keys_.start + min(key_ + lane() % 16, keys_.length - 1);
@@ -51,7 +61,7 @@ class KeyStream {
                                             : PagedRow{keys_.batch, position};
   }
 
-  FA_DEVICE void copy(AnyTile& tile, uint64_t found, int first_lane, int rows, int width) const {
+  FA_DEVICE void copy(AnyTile& tile, uint64_t found, int first_lane, Rows rows, int width) const {
     constexpr int kPanelBytes = AnyTile::kPanelBytes, kAcross = kPanelBytes / 16,
                   kDown = 32 / kAcross;
     const unsigned own = opaque(threadIdx.x) % 32u;
@@ -65,7 +75,7 @@ class KeyStream {
           start ^ AnyTile::Swizzle::apply((row % 8 + own_row) * kPanelBytes + own_byte);
       FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
         const bool exists =
-            row + own_row < rows && own_byte + panel * kPanelBytes < C::kCacheBytes * width;
+            rows.has(row + own_row) && own_byte + panel * kPanelBytes < C::kCacheBytes * width;
         copy_one(to + (16 * panel + row / 8 * 8) * kPanelBytes, source + panel * kPanelBytes,
                  exists ? 16 : 0);
       }
@@ -86,7 +96,7 @@ class KeyStream {
   }
 
   // The warp takes one row at a time.
-  static FA_DEVICE void copy_words(AnyTile& tile, uint64_t found, int first_lane, int rows,
+  static FA_DEVICE void copy_words(AnyTile& tile, uint64_t found, int first_lane, Rows rows,
                                    int bytes) {
     constexpr int kPanelBytes = AnyTile::kPanelBytes, kRowBytes = AnyTile::kPanels * kPanelBytes;
     const unsigned own = opaque(threadIdx.x) % 32u * 4;
@@ -97,7 +107,7 @@ class KeyStream {
           &tile.template at<char>(0, own / kPanelBytes * kPanelBytes, row, own % kPanelBytes);
       FA_UNROLL for (int byte = 0; byte < kRowBytes; byte += 128) {
         if (byte + own >= kRowBytes) break;
-        copy_small<4>(to + 16 * byte, source + byte, row < rows && byte + own < bytes);
+        copy_small<4>(to + 16 * byte, source + byte, rows.has(row) && byte + own < bytes);
       }
     }
   }

@@ -186,7 +186,8 @@ __global__ __launch_bounds__(C::kThreads, C::kBlocks) void forward(
   KeySteps<C> steps(params, s, queries, keys, work.part);
   const int first_key = steps.key(), end = steps.end;
 
-  KeyLoader<C::kThreads, typename C::KeyTile> loader(p.cache, s.k, kv_head, keys.begin);
+  KeyLoader<C::kThreads, typename C::KeyTile, kHas<C, kBias>> loader(p.cache, s.k, kv_head,
+                                                                     keys.begin);
   InFlight<C::kThreads, typename C::KeyTile> next;
   // Only a kernel for an FP8 cache has it. nvcc 12.0 checks a lambda's discarded branches too.
   CopiedKeys& copied = shared_storage<typename C::TilesAndCopy>().copied;

@@ -40,9 +40,10 @@ struct GeneralForward : V {
 FA_DEVICE SourceRow key_row(const Cache& cache, const Tensor& from, const Span& keys, int head,
                             Range seen, int key) {
   const int readable = clamp(key, seen.begin, seen.end - 1);
-  const PagedRow at = cache.page_table ? readable_page(cache, keys, readable)
+  const PagedRow at = cache.page_table ? look_up_page(cache, keys.batch, keys.start + readable)
                                        : PagedRow{keys.batch, keys.start + readable};
-  return {from.at(at.page, at.row, head), key == readable};
+  const bool exists = has_page(cache, at.page);
+  return {from.at(exists ? at.page : 0, at.row, head), exists && key == readable};
 }
 
 template <class C>

@@ -56,7 +56,8 @@ FA_DEVICE void fetch_keys(Stage& stage, const Pass& p, const Sequence& s, int kv
   const bool exists = reachable_keys(p, s).holds(key, 1);
   const PagedRow place = place_of_key<Cached>(p.cache, s.k, exists ? key : kNoKey);
   const char* address = row_at<Cached>(p.cache, lane() < 16 ? p.k : p.v, place, kv_head);
-  const unsigned present = __ballot_sync(kAllLanes, exists);
+  const unsigned present =
+      __ballot_sync(kAllLanes, exists && (!Cached || has_page(p.cache, place.page)));
   WarpRows<16>(row).copy<false>(stage.k, address, present, 0, p.head_dim);
   WarpRows<16>(row).copy<false>(stage.v, address, present, 16, p.value_dim);
 }

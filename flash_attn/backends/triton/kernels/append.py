@@ -44,7 +44,7 @@ def append(
     used = tl.load(layout.keys.used + work.sequence)
     keys = tl.where(used < 0, cache.length, tl.minimum(used, cache.length)) + steps
     fits = rows.exists & (keys < cache.length)
-    target = cache_place(layout, cache, keys, rows.head, fits, writing=True)
+    target = cache_place(layout, cache, keys, rows.head, fits)
     if rotary is None:
         k_tile = load(k_new, rows, width)
     else:

@@ -221,8 +221,7 @@ def _attend(
         else:
             scores = tl.where(in_band(band, keys), scores, -INFINITY)
         if layout.pages is not None and (scoring.bias is not None or inputs.indices is not None):
-            kept = cache_place(layout, sequence.k, keys, tile.kv_head, seen, writing=True)
-            scores = spoil(scores, ~kept.exists[None, :] & (scores > -INFINITY))
+            scores = spoil(scores, ~block.exists[None, :] & (scores > -INFINITY))
         previous, peak = peak, tl.maximum(peak, tl.max(scores, 1))
         base = tl.where(peak > -INFINITY, peak, 0.0)
         # Subtract before scaling: the rounding error of a huge, scaled peak would overflow exp2.

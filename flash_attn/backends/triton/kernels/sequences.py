@@ -127,9 +127,8 @@ def cache_place(
     keys: tl.tensor,
     head: tl.tensor,
     wanted: tl.tensor,
-    writing: tl.constexpr = False,
 ) -> Place:
-    """Where some of a span's keys are stored. A page that is none is clamped, but not written."""
+    """Where some of a span's keys are stored. A key without a page has no place."""
     rows = span.start + keys
     if layout.pages is None:
         place = Place(span.entry, rows, head, wanted)
@@ -138,7 +137,7 @@ def cache_place(
         column = rows // layout.pages.size
         listed = tl.load(table_row + column, wanted, 0)
         page = clamp(listed, 0, layout.cache_entries - 1)
-        exists = wanted & (page == listed) if writing else wanted
+        exists = wanted & (page == listed)
         place = Place(page, rows - column * layout.pages.size, head, exists)
     return place
 
@@ -177,7 +176,7 @@ def _end_of_pages(layout: Layout, span: Span, begin: tl.tensor, end: tl.tensor) 
     """Where the rows [begin, end) stop having pages. Those that a sequence lacks end its table."""
     lacks = end > begin
     while lacks:
-        last = cache_place(layout, span, end - 1, 0, lacks, writing=True)
+        last = cache_place(layout, span, end - 1, 0, lacks)
         end = tl.where(last.exists, end, tl.maximum(end - 1 - last.row, begin))
         lacks = ~last.exists & (end > begin)
     return end
