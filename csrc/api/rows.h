@@ -92,7 +92,7 @@ inline constexpr Row<ForwardCall> kForward[] = {
     {FA_PORTABLE, Role::kShortMaskedForward, k16Bits, kShortPowers, kModifiers | kAnyBias | kCache, 0,
      portable::plan_short_forward, portable::short_masked_forward_pays, "short sequences", true},
     {FA_HOPPER, Role::kMaskedForward, k16Bits, kPowersTo256, kBitmaps | kPages | kInvariance, 0,
-     with_block_mask<hopper::plan_forward>, hopper::masked_forward_pays, "a mask; any pages suit TMA"},
+     with_block_mask<hopper::plan_forward>, hopper::masked_forward_pays, "a mask; pages only if TMA can copy them"},
     {FA_HOPPER, Role::kMaskedForward, k16Bits, kPowersTo128,
      kSoftcap | kDropout | kBias | kBitmaps | kPages | kInvariance, kSoftcap | kDropout,
      with_aligned_masks<hopper::plan_forward>, hopper::masked_forward_pays, "the same, or a bias with many queries"},

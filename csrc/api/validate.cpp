@@ -155,7 +155,8 @@ void validate(const fa_backward_call& call) {
   validate(call.attention);
   require_key_batches(call.attention);
   require(call.attention.element != FA_E4M3, "FP8 has no backward pass");
-  require(call.attention.lse && call.delta, "the backward pass needs lse and delta");
+  require(call.attention.lse, "the backward pass needs lse");
+  require(call.delta || !call.dbias.data, "dbias needs delta");
   validate(call.masks, call.attention);
   require(!call.masks.blocks.by_query.data == !call.masks.blocks.by_key.data,
           "the backward pass needs a block mask in both directions");

@@ -232,7 +232,7 @@ typedef struct {
   fa_attention attention; /* out and lse are inputs; a sink needs no mention, as lse counts it */
   fa_tensor dout, dq, dk, dv;
   const float* dlse; /* laid out as lse */
-  float* delta;      /* laid out as lse; receives sum(dout * out) - dlse */
+  float* delta;      /* laid out as lse; receives sum(dout * out) - dlse. Only dbias needs it */
   int64_t deterministic;
   int64_t sm_margin;
   fa_masks masks;

@@ -91,7 +91,7 @@ __global__ __launch_bounds__(kPassThreads,
   float delta = 0;
   if (position < s.q.length) {
     if (has_row) delta = dots[threadIdx.x] - (params.dlse ? params.dlse[index] : 0);
-    params.delta[index] = delta;
+    if (params.delta) params.delta[index] = delta;
   }
   const int64_t place = stats_start(params, s, work.head) + position;
   scratch.lse[place] = with_clamp_bit(lse, clamps);

@@ -143,7 +143,7 @@ class Backprop:
     dqv: Tensor | None = None  # needed with qv
     # Whether dq, dk and dv are new and have no views, so that `set_` may give them other memory.
     is_new: bool = False
-    wants_delta: bool = True
+    wants_delta: bool = True  # if not, it may stay unwritten, and a replay takes None for it
 
 
 # A pass's operands are the request's tensors that are not None, and then these.

@@ -70,7 +70,9 @@ _FunctionalTensor = _private("torch._subclasses.functional_tensor", "FunctionalT
 
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its slow wrapper, for use outside functorch's transforms."""
+    """`function.apply` without the slow wrappers of its passes, for use outside functorch."""
+    if node := getattr(function, "_backward_cls", None):
+        node.apply = function.backward
     method = None if _FunctionBase is None else vars(_FunctionBase).get("apply")
     apply: Callable[..., Any] = function.apply if method is None else method.__get__(None, function)
     return apply
@@ -88,10 +90,10 @@ def quick_allocator(
     public = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
     if device.type != "cuda" or _empty_on_current_gpu is None:
         return public
-    index = device.index
-    return lambda: (
-        _empty_on_current_gpu(shape, strides, dtype) if _current_gpu() == index else public()
-    )
+    quick, index = partial(_empty_on_current_gpu, shape, strides, dtype), device.index
+    if torch.cuda.device_count() == 1:
+        return quick
+    return lambda: quick() if _current_gpu() == index else public()
 
 
 def in_forward_ad() -> bool:

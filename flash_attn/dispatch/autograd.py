@@ -107,7 +107,7 @@ class Attention(torch.autograd.Function):
             dout.stride(), *map(_stride, saved),
         )  # fmt: skip
         if (known := ctx.form.backwards.get(key)) is not None:
-            replay, allocators, new_delta, unstack, absent = known
+            replay, allocators, unstack, absent = known
             out, lse, *tensors = saved
             if unstack is None:
                 new_dq, new_dk, new_dv = allocators
@@ -115,7 +115,7 @@ class Attention(torch.autograd.Function):
             else:
                 gradients = tuple([new() for new in allocators])
                 dq, dk, dv = unstack(*gradients)
-            if replay((*tensors, out, lse, dout, None, dq, dk, dv, None, None, new_delta())):
+            if replay((*tensors, out, lse, dout, None, dq, dk, dv, None, None, None)):
                 return None, *gradients, *absent
         return None, *_gradients(ctx, saved, dout, None, key)
 
@@ -164,9 +164,7 @@ def _gradients(
     if replay and start_alike(given, (*qkv, out, dout)):
         allocators = tuple(map(execute.allocator, gradients))
         unstack = None if ctx.stacks is None else ctx.unstack
-        form.backwards[key] = KnownBackward(
-            replay, allocators, execute.allocator(lse), unstack, others
-        )
+        form.backwards[key] = KnownBackward(replay, allocators, unstack, others)
     return *gradients, *others
 
 

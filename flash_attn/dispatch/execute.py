@@ -92,10 +92,9 @@ def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay |
     if known is not None:
         _zero_skipped_rows(request, backprop, delta := known.new_out())
         if known.replay((*known.form.tensors_of(request), *own, delta)):
-            skipped = _partly_written(request)
-            return delta, partial(
-                _zero_and_replay, skipped, known.replay
-            ) if skipped else known.replay
+            if skipped := _partly_written(request, backprop):
+                return delta, partial(_zero_and_replay, skipped, known.replay)
+            return delta, known.replay
 
     given, unwrapped = tensors_of(request) + own, _unwrap_options(request)
     sizes = check(request)
@@ -134,12 +133,14 @@ def _new_results(request: Request, sizes: Sizes, wants_lse: bool) -> tuple[Tenso
 
 
 def _zero_skipped_rows(request: Request, backprop: Backprop, delta: Tensor) -> None:
-    _zero(_partly_written(request), (*backprop_tensors(backprop), delta))
+    _zero(_partly_written(request, backprop), (*backprop_tensors(backprop), delta))
 
 
-def _partly_written(request: Request) -> list[int]:
+def _partly_written(request: Request, backprop: Backprop) -> list[int]:
     """Where those results stand among a backward pass's operands, counted from the end."""
-    names = ["dq", "delta"] if request.seqused_q is not None else []
+    names = ["dq"] if request.seqused_q is not None else []
+    if names and backprop.wants_delta:
+        names.append("delta")
     if names and request.qv is not None:
         names.append("dqv")
     if request.seqused_k is not None or request.leftpad_k is not None:

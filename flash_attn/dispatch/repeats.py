@@ -25,7 +25,6 @@ class KnownBackward(NamedTuple):
 
     replay: Replay
     allocators: tuple[Allocator, ...]  # for the gradients of q, k and v, or of their stacks
-    new_delta: Allocator
     unstack: Callable[..., Sequence[Tensor]] | None
     absent: tuple[None, ...]  # the gradients of the other inputs
 

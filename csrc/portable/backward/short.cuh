@@ -130,7 +130,7 @@ class ShortSequence {
     FA_UNROLL for (int r = 0; r < 2; ++r) {
       const float dot = lane() / 4 % 2 ? dots[0](r, 2 * r + 1) : dots[0](r, 2 * r);
       stats_.delta[r] += __shfl_sync(kAllLanes, dot, lane() / 8, 4);
-      if (writes_delta && lane() % 4 == 0 && own_[r].position < s_.q.length) {
+      if (writes_delta && params_.delta && lane() % 4 == 0 && own_[r].position < s_.q.length) {
         params_.delta[lse_index(p_, s_.q, own_[r].position, own_[r].head)] = stats_.delta[r];
       }
     }

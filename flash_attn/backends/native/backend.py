@@ -99,7 +99,8 @@ class Native:
     def _backward(
         self, request: Request, sizes: Sizes, backprop: Backprop, delta: Tensor
     ) -> Replay:
-        operands = operands_of(request, BACKWARD_OPERANDS, *backprop_tensors(backprop), delta)
+        wanted = delta if backprop.wants_delta else None
+        operands = operands_of(request, BACKWARD_OPERANDS, *backprop_tensors(backprop), wanted)
         call = calls.backward_call(request, sizes, self._family, operands)
         return self._launch("backward", call, operands)
 
