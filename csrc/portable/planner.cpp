@@ -23,7 +23,7 @@ constexpr ShortKeys kBackward{128, 300}, kBackwardBesideHopper{128, 160};
 // From so many keys on, Hopper's fused backward is faster at size 32, although it runs as 64.
 constexpr int kFewNarrowKeys = 384;
 
-constexpr int kLongestShortTile = 64;
+constexpr int kLongestShortTile = 64, kTinyKeys = 192;
 
 // The short kernels read a bias only along its keys.
 bool has_adjacent_keys(const Bias& bias) {
@@ -38,6 +38,13 @@ bool is_short(const Call& call, fa_family rival, ShortKeys usual, ShortKeys besi
          !(rival == FA_HOPPER && call.attention.family == FA_HOPPER);
 }
 
+// With an SM for each block, latency counts, and the short kernel needs no TMA descriptors.
+bool is_tiny(const Call& call) {
+  const int64_t blocks = call.slots(call.pass.queries, kLongestShortTile) * call.pass.heads;
+  return !call.has(~(kPages | kLeftPad)) && call.longest_k <= kTinyKeys &&
+         blocks <= call.multiprocessors;
+}
+
 // The smallest short tile that holds a typical sequence's keys.
 Needs short_tile(const Call& call, const Needs& needs) {
   const double keys = call.typical_k();
@@ -48,6 +55,7 @@ Needs short_tile(const Call& call, const Needs& needs) {
 
 bool short_forward_pays(const ForwardCall& call, fa_family rival) {
   const int size = std::max(call.pass.head_dim, call.pass.value_dim);
+  if (rival == FA_HOPPER && call.attention.family != FA_HOPPER && is_tiny(call)) return true;
   const ShortKeys at_32 = call.features & ~(kPages | kLeftPad) ? kForwardAt32 : kPlainForwardAt32;
   return is_short(call, rival, size <= 32 ? at_32 : kForward,
                   size <= 64 ? kForwardBesideHopperAt64 : kForwardBesideHopper);

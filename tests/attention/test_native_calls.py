@@ -403,6 +403,16 @@ def test_backward_call(mock):
     mock.saw(dropout=0.5, rng_state=state, deterministic=1)
 
 
+def test_autograd_asks_for_delta_only_where_it_needs_it(mock):
+    q, sinks = randn(2, 5, 3, 16).requires_grad_(), torch.zeros(3, requires_grad=True)
+    for _ in range(4):  # the last ones are remembered
+        flash_attn.flash_attn_func(q, q, q).backward(q)
+        mock.saw(delta=0)
+    flash_attn.flash_attn_func(q, q, q, s_aux=sinks).backward(q)
+    with pytest.raises(AssertionError):
+        mock.saw(delta=0)
+
+
 def test_packed_gradient_is_written_in_place(mock):
     qkv = randn(2, 5, 3, 2, 16).requires_grad_()
     out = flash_attn.flash_attn_qkvpacked_func(qkv)

@@ -161,6 +161,15 @@ def test_a_short_cache_without_lengths_needs_no_merge(full, keys, kernels):
     assert stems(outcome) == ["portable_decode", *kernels]
 
 
+@pytest.mark.parametrize(
+    ("batch", "length", "kernel"),
+    [(1, 192, "portable_forward_short"), (1, 193, "hopper_forward"), (8, 128, "hopper_forward")],
+)
+def test_a_tiny_call_takes_the_short_kernel(full, batch, length, kernel):
+    (outcome,) = outcomes(full, packed("forward", [length] * batch, length))
+    assert stems(outcome) == [kernel]
+
+
 @pytest.mark.parametrize("widths", [(101, 100), (96, 100), (100, 0)], ids=str)
 def test_an_unaligned_cache_must_round_up_to_the_head_sizes(full, widths):
     call = cached(1, 1, (8, 2), 64, (104, 104), (100, 100))
