@@ -4,7 +4,6 @@ One wheel must outlive torch releases. The fallbacks are right, but slower.
 """
 
 import importlib
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -15,8 +14,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-TORCH_RELEASE = tuple(map(int, re.findall(r"\d+", torch.__version__)[:2]))
-if TORCH_RELEASE < (2, 4):
+from flash_attn_dist import OLDEST_TORCH
+from flash_attn_dist.support.values import numbers
+
+TORCH_RELEASE = numbers(torch.__version__)[:2]
+if TORCH_RELEASE < OLDEST_TORCH:
     raise ImportError(
         f"flash-attn needs torch 2.4 or later, but this is torch {torch.__version__}\n"
         "fix: pip install --upgrade torch"
