@@ -34,8 +34,9 @@ class PagedSpan:
     def of(self, tensor: Tensor) -> Tensor:
         """A (1, rows, ...) copy. Lost rows are zero, as a NaN would outlive a weight of 0."""
         pages, rows = self._places(tensor)
-        copy = indexable(tensor)[pages.clamp(0, len(tensor) - 1), rows]
-        return copy.masked_fill_(self.lost(tensor)[:, None, None], 0)[None].view(tensor.dtype)
+        nearest = pages.clamp(0, len(tensor) - 1)
+        copy = indexable(tensor)[nearest, rows]
+        return copy.masked_fill_((pages != nearest)[:, None, None], 0)[None].view(tensor.dtype)
 
     def lost(self, cache: Tensor) -> Tensor:
         """For each row, whether the table gives it a page that does not exist."""
