@@ -69,6 +69,7 @@ def test_public_fallbacks_give_the_same_results(on_device, monkeypatch):
 
 def test_results_lie_on_their_own_gpu_whichever_is_current(monkeypatch):
     current = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch_compat, "_current_gpu", current.pop)
     monkeypatch.setattr(torch_compat, "_empty_on_current_gpu", lambda *_: "current")
     monkeypatch.setattr(torch, "empty_strided", lambda *_, device, dtype: device)
