@@ -5,6 +5,7 @@ from typing import Literal, overload
 
 from torch import Tensor
 
+from flash_attn.api.plain_training import train
 from flash_attn.api.results import WithProbs, training_result
 from flash_attn.core.arguments import set_masks, window
 from flash_attn.core.block_mask import PreparedMask
@@ -92,6 +93,11 @@ def flash_attn_func(
         out, (batch, seqlen_q, heads, value_dim). The LSE is fp32, (batch, heads, seqlen_q).
     """
     left, right = window(causal, window_size)
+    is_plain = alibi_slopes is s_aux is attn_bias is indices is qv is None
+    if is_plain and block_mask is None and not return_attn_probs:
+        options = softmax_scale, left, right, softcap, dropout_p, deterministic
+        if (out := train(q, k, v, options)) is not None:
+            return out
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
     )

@@ -5,6 +5,7 @@ from typing import Literal, overload
 
 from torch import Tensor
 
+from flash_attn.api.plain_training import train
 from flash_attn.api.results import WithProbs, training_result
 from flash_attn.core.arguments import set_sequences, window
 from flash_attn.core.indices import set_indices
@@ -91,6 +92,12 @@ def flash_attn_varlen_func(
         out, (total_q, heads, value_dim). The LSE is fp32, (heads, total_q).
     """
     left, right = window(causal, window_size)
+    is_plain = alibi_slopes is s_aux is block_table is indices is qv is None
+    if is_plain and k_descale is v_descale is None and not return_attn_probs:
+        options = softmax_scale, left, right, softcap, dropout_p, deterministic
+        longest = max_seqlen_q, max_seqlen_k
+        if (out := train(q, k, v, options + longest, cu_seqlens_q, cu_seqlens_k)) is not None:
+            return out
     request = Request(
         q, k, v, softmax_scale, left, right, softcap, alibi_slopes, s_aux, dropout_p, deterministic
     )

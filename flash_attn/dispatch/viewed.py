@@ -1,4 +1,4 @@
-"""Training calls on the caller's own tensors, of which the request's are views.
+"""Training calls on the caller's own tensors, of which the request's may be views.
 
 That spares the views and their autograd nodes. The first call has the same node as its repeats,
 since checkpointing pairs the tensors that two calls have saved.
@@ -21,7 +21,7 @@ from flash_attn.dispatch.autograd import Attention
 class ViewedCall:
     """`views` are of q, k, v and the output. Only q, k and v get gradients."""
 
-    def __init__(self, request: Request, views: Sequence[View]) -> None:
+    def __init__(self, request: Request, views: Sequence[View] = ()) -> None:
         self._drops = bool(request.dropout)
         if self._drops:  # a form notes only that there is such a tensor
             request = replace(request, rng_state=request.q)
@@ -39,8 +39,9 @@ class ViewedCall:
     def run_with_checks(self, tensors: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """(out, lse) of the first call, and of any that cannot be replayed."""
         request = self.form.with_tensors(tensors)
-        written, lse, _ = execute.run_forward(request)
-        out = self.form.views[3].back(written).detach()  # autograd restricts a function's views
+        out, lse, _ = execute.run_forward(request)
+        if self.form.views:
+            out = self.form.views[3].back(out).detach()  # autograd restricts a function's views
         known = repeats.look_up(request, True)[1]
         if known and start_alike(self.form.tensors_of(request), tensors):
             self.known = replace(known, new_out=execute.allocator(out))

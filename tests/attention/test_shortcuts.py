@@ -87,6 +87,25 @@ def test_training(mock, kind, change):  # noqa: F811
     repeat(step)
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+@pytest.mark.parametrize("packed", [False, True])
+def test_plain_training_of_the_main_interface(mock, packed, dropout):  # noqa: F811
+    def step():
+        qkv = [randn(*(() if packed else (2,)), 7, 2, 16).requires_grad_() for _ in "qkv"]
+        offsets = {"cu_seqlens_q": ints(0, 3, 7), "cu_seqlens_k": ints(0, 2, 7)} if packed else {}
+        call = flash_attn.flash_attn_varlen_func if packed else flash_attn.flash_attn_func
+        longest = (4, 5) if packed else ()
+        out = call(*qkv, *offsets.values(), *longest, dropout, 0.5, True, (3, -1), 9.0, None, True)
+        given = dict(zip("qkv", qkv, strict=True)) | offsets | {"out": out, "dropout": dropout}
+        given |= {"scale": 0.5, "window_left": 3, "window_right": 0, "softcap": 9.0}
+        given |= {"max_q": 4, "max_k": 5} if packed else {}
+        mock.saw(**given, invariant=1)
+        dq, dk, dv = torch.autograd.grad(out, qkv, dout := randn(*out.shape))
+        mock.saw(**given, dout=dout, dq=dq, dk=dk, dv=dv, deterministic=1)
+
+    repeat(step)
+
+
 def test_a_cache_with_learnt_rows_is_still_guarded(mock):  # noqa: F811
     q, cache = randn(1, 4, 2, 16).requires_grad_(), randn(1, 4, 2, 16)
 
