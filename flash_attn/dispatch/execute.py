@@ -46,7 +46,7 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
         request.splits = 1  # which asks for batch invariance
     signature, known = repeats.look_up(request, wants_lse)
     if known is not None:
-        out = known.new_out()
+        out = known.new_result()
         lse = known.new_lse and known.new_lse()
         if known.replay(known.form.tensors_of(request) + (out, lse)):  # noqa: RUF005 (it is faster)
             return out, lse, known.form
@@ -57,13 +57,14 @@ def run_forward(request: Request, wants_lse: bool = True) -> tuple[Tensor, Any, 
         return run_forward(request, wants_lse)
     with torch.no_grad():
         out, lse = _new_results(request, sizes, wants_lse)
-        if replay := _backend(request, sizes).forward(request, sizes, out, lse):
-            is_partial = request.seqused_q is not None
-            outs = allocator(out, 0 if is_partial else None)
-            blind = request.blind_lse if is_partial else None
-            lses = None if lse is None else allocator(lse, blind)
-            repeats.remember(signature, request, Repeat(sizes, Form(request), replay, outs, lses))
-    return out, lse, None
+        replay = _backend(request, sizes).forward(request, sizes, out, lse)
+    if replay is None:
+        return out, lse, None
+    is_partial = request.seqused_q is not None
+    outs = allocator(out, 0 if is_partial else None)
+    lses = None if lse is None else allocator(lse, request.blind_lse if is_partial else None)
+    repeats.remember(signature, request, known := Repeat(sizes, Form(request), replay, outs, lses))
+    return out, lse, known.form
 
 
 def allocator(result: Tensor, fill: float | None = None) -> Allocator:
@@ -90,10 +91,8 @@ def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay |
     variant = repeats.layouts(*own), backprop.is_new, backprop.wants_delta
     signature, known = repeats.look_up(request, variant)
     if known is not None:
-        _zero_skipped_rows(request, backprop, delta := known.new_out())
+        delta = known.new_result()
         if known.replay((*known.form.tensors_of(request), *own, delta)):
-            if skipped := _partly_written(request, backprop):
-                return delta, partial(_zero_and_replay, skipped, known.replay)
             return delta, known.replay
 
     given, unwrapped = tensors_of(request) + own, _unwrap_options(request)
@@ -101,10 +100,12 @@ def run_backward(request: Request, backprop: Backprop) -> tuple[Tensor, Replay |
     check_backprop(request, sizes, backprop)
     if unwrapped or not all(map(is_, given, tensors_of(request) + backprop_tensors(backprop))):
         return backward(request, backprop), None
-    _zero_skipped_rows(request, backprop, delta := empty_like(backprop.lse))
+    delta, skipped = empty_like(backprop.lse), _partly_written(request, backprop)
+    _zero(skipped, (*own, delta))
     if replay := _backend(request, sizes).backward(request, sizes, backprop, delta):
+        replay = partial(_zero_and_replay, skipped, replay) if skipped else replay
         repeats.remember(signature, request, Repeat(sizes, Form(request), replay, allocator(delta)))
-    return delta, None
+    return delta, replay
 
 
 def new_out(request: Request, sizes: Sizes) -> Tensor:
@@ -130,10 +131,6 @@ def _new_results(request: Request, sizes: Sizes, wants_lse: bool) -> tuple[Tenso
         if lse is not None:
             lse.fill_(request.blind_lse)
     return out, lse
-
-
-def _zero_skipped_rows(request: Request, backprop: Backprop, delta: Tensor) -> None:
-    _zero(_partly_written(request, backprop), (*backprop_tensors(backprop), delta))
 
 
 def _partly_written(request: Request, backprop: Backprop) -> list[int]:

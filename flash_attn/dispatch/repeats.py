@@ -67,7 +67,7 @@ class Repeat:
     sizes: Sizes  # its key lengths may be another call's
     form: Form
     replay: Replay
-    new_out: Allocator  # in a backward pass, of delta
+    new_result: Allocator  # of the output, or of a backward pass's delta
     new_lse: Allocator | None = None
 
 
@@ -131,7 +131,7 @@ def _with_other_keys(alike: _Alike, keys: Any) -> Repeat | None:
     ):
         return None
     _make_room()
-    alike[keys] = repeat = Repeat(sizes, known.form, stretched, known.new_out)
+    alike[keys] = repeat = Repeat(sizes, known.form, stretched, known.new_result)
     return repeat
 
 

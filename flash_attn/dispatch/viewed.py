@@ -44,7 +44,7 @@ class ViewedCall:
             out = self.form.views[3].back(out).detach()  # autograd restricts a function's views
         known = repeats.look_up(request, True)[1]
         if known and start_alike(self.form.tensors_of(request), tensors):
-            self.known = replace(known, new_out=execute.allocator(out))
+            self.known = replace(known, new_result=execute.allocator(out))
         return out, lse
 
 
@@ -56,7 +56,7 @@ class _ViewedAttention(Attention):
         call, tensors = given
         known, is_done = call.known, False
         if known and known.new_lse:
-            out, lse = known.new_out(), known.new_lse()
+            out, lse = known.new_result(), known.new_lse()
             is_done = known.replay((*tensors, out, lse))
         if not is_done:
             out, lse = call.run_with_checks(tensors)

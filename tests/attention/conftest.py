@@ -65,22 +65,22 @@ def may_serve(family, kernel, test):
 
 def poison_results(patch):
     """Results start as NaN, so an element that no kernel writes cannot be right by chance."""
-    new_out, zero_rows, allocator = execute.new_out, execute._zero_skipped_rows, execute.allocator
+    new_out, run_backward, allocator = execute.new_out, execute.run_backward, execute.allocator
 
     def poisoning_allocator(result, fill=None):  # for a remembered call
         new = allocator(result, fill)
         return new if fill is not None else lambda: new().fill_(math.nan)
 
-    def poison_gradients(request, backprop, delta):
+    def poison_gradients(request, backprop):
         for gradient in (backprop.dq, backprop.dk, backprop.dv, backprop.dbias, backprop.dqv):
             if gradient is not None:
                 gradient.fill_(math.nan)
-        zero_rows(request, backprop, delta)
+        return run_backward(request, backprop)
 
     patch.setattr(execute, "new_out", lambda *call: new_out(*call).fill_(math.nan))
     patch.setattr(execute, "empty_like", lambda x, **how: torch.full_like(x, math.nan, **how))
     patch.setattr(execute, "allocator", poisoning_allocator)
-    patch.setattr(execute, "_zero_skipped_rows", poison_gradients)
+    patch.setattr(execute, "run_backward", poison_gradients)
 
 
 def serve_with(family, request):

@@ -22,8 +22,8 @@ def no_requests():
 
 
 def repeat(step):
-    """The backward pass is known to autograd from its third time on."""
-    for scope in (nullcontext,) * 4 + (no_requests,):
+    """Both passes are known from their second time on."""
+    for scope in (nullcontext, no_requests, no_requests):
         with scope():
             step()
 
