@@ -22,10 +22,10 @@ FA_DEVICE void check_pages(const ForwardParams& params, Sequence& s, Range keys)
       largest = max(largest, unsigned(table[min(entry + i * Threads, last)]));
     }
   }
-  if (!__syncthreads_or(largest >= unsigned(cache.batches))) [[likely]]
+  if (!__syncthreads_or(!has_page(cache, largest))) [[likely]]
     return;
   int entry = first;
-  FA_ROLLED while (entry < last && unsigned(table[entry]) < unsigned(cache.batches))++ entry;
+  FA_ROLLED while (entry < last && has_page(cache, table[entry])) { ++entry; }
   const int key = max(entry * cache.page_size.value - s.k.start, keys.begin);
   s.spoiled = min(s.spoiled, first_to_reach(params.pass.window, key) - s.diagonal);
 }

@@ -151,7 +151,7 @@ FA_DEVICE bool names_lost_page(const MarkParams& params, const Span& keys, const
       pages[i] = place_of_key(cache, keys, first == kNoKey ? kNoKey : key).page;
     }
     FA_UNROLL for (int page : pages) largest = max(largest, unsigned(page));
-    if (offset >= size - 1) return __any_sync(kAllLanes, largest >= unsigned(cache.batches));
+    if (offset >= size - 1) return __any_sync(kAllLanes, !has_page(cache, largest));
   }
 }
 
@@ -212,7 +212,7 @@ FA_DEVICE void mark_shown_lost_pages(const MarkParams& params, Coordinates at) {
   FA_UNROLL for (int i = 0; i < kEach; ++i) {
     const Range keys = keys_on(i, reach);
     const int page = place_of_key(cache, s.k, keys.size() ? keys.begin : kNoKey).page;
-    lost |= (unsigned(page) >= unsigned(cache.batches)) << i;
+    lost |= !has_page(cache, page) << i;
   }
   if (!__any_sync(kAllLanes, lost)) return;
   pdl_wait();

@@ -38,7 +38,7 @@ __global__ __launch_bounds__(kWidenThreads,
       uint2 x[kOwnRows];
       FA_UNROLL for (int i = 0; i < kOwnRows; ++i) {
         const auto [page, row] = places[i];
-        x[i] = unsigned(page) < unsigned(p.cache.batches)
+        x[i] = has_page(p.cache, page)
                    ? *reinterpret_cast<const uint2*>(from.at(page, row, work.head) + column)
                    : uint2{pageless, pageless};
       }

@@ -124,8 +124,7 @@ class Gather {
     const int* entries = cache.page_table + keys.batch * cache.page_table_stride + own;
     int missing = -1;
     FA_UNROLL for (int i = (kRows - 1) / 32 * 32; i >= 0; i -= 32) {
-      const unsigned page = own + i <= last ? entries[i] : 0;
-      if (page >= unsigned(cache.batches)) missing = own + i;
+      if (!has_page(cache, own + i <= last ? entries[i] : 0)) missing = own + i;
     }
     const int key = max(missing * cache.page_size.value - keys.start, begin);
     spoil(p_, job, missing < 0 ? kMaxLength : key);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "portable/chosen/params.h"
-#include "portable/load.cuh"
+#include "portable/streamed_rows.cuh"
 #include "shared/fp8_cache.cuh"
 #include "shared/indices.cuh"
 
@@ -55,29 +55,6 @@ class WarpRows {
         } else {
           copy_vector(to, from + 2 * column, column < left);
         }
-      }
-    }
-  }
-
-  // The same for a whole tile of 16-bit rows, with a policy for L2.
-  template <class AnyTile>
-  static FA_DEVICE void stream(AnyTile& tile, const char* address, unsigned present, int holder,
-                               int width, uint64_t policy) {
-    static_assert(AnyTile::kRows == Rows && AnyTile::kPanelBytes == 128);
-    const unsigned own = opaque(threadIdx.x) % 32u;
-    const int own_row = own / kAcross, own_byte = own % kAcross * 16;
-    const uint32_t start = opaque(cute::cast_smem_ptr_to_uint(&tile));
-    FA_UNROLL for (int row = 0; row < Rows; row += kDown) {
-      const int source = holder + row + own_row;
-      const uint64_t from = __shfl_sync(kAllLanes, uint64_t(address), source) + own_byte;
-      const int left = present >> source & 1 ? 2 * width - own_byte : 0;
-      // Not a sum, which ptxas would miscompile: see decode/stream.cuh.
-      const uint32_t to = start ^ AnyTile::Swizzle::apply((row % 8 + own_row) * 128 + own_byte);
-      FA_UNROLL for (int byte = 0; byte < 128 * AnyTile::kPanels; byte += 128) {
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-                     :
-                     : "r"(to + Rows * byte + row / 8 * 1024), "l"(from + byte),
-                       "r"(byte < left ? 16 : 0), "l"(policy));
       }
     }
   }
@@ -194,7 +171,10 @@ class Gather {
     const WarpRows<kRows> rows(first_row_);
     const auto copy_rows = [&](auto& tile, int holder, int width) {
       if constexpr (Warps == 1 && !Fp8) {
-        rows.stream(tile, address, present, holder, width, gathering_.policy);
+        stream_rows<true>(tile, uint64_t(address), holder, gathering_.policy,
+                          [&](int row, int byte) {
+                            return byte < (present >> (holder + row) & 1 ? 2 * width : 0);
+                          });
       } else {
         rows.template copy<Fp8>(tile, address, present, holder, width);
       }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "portable/cache_rows.cuh"
+#include "portable/streamed_rows.cuh"
 
 namespace fa::portable {
 
@@ -62,37 +63,10 @@ class KeyStream {
   }
 
   FA_DEVICE void copy(AnyTile& tile, uint64_t found, int first_lane, Rows rows, int width) const {
-    constexpr int kPanelBytes = AnyTile::kPanelBytes, kAcross = kPanelBytes / 16,
-                  kDown = 32 / kAcross;
-    const unsigned own = opaque(threadIdx.x) % 32u;
-    const int own_row = own / kAcross, own_byte = own % kAcross * 16;
-    const uint32_t start = opaque(cute::cast_smem_ptr_to_uint(&tile));
-    FA_UNROLL for (int row = 0; row < 16; row += kDown) {
-      const uint64_t source = __shfl_sync(kAllLanes, found, first_lane + row + own_row) + own_byte;
-      // Not a sum: given a cache policy, ptxas before 13.4 miscompiles a cp.async whose destination
-      // it can split into a uniform and a lane's part.
-      const uint32_t to =
-          start ^ AnyTile::Swizzle::apply((row % 8 + own_row) * kPanelBytes + own_byte);
-      FA_UNROLL for (int panel = 0; panel < AnyTile::kPanels; ++panel) {
-        const bool exists =
-            rows.has(row + own_row) && own_byte + panel * kPanelBytes < C::kCacheBytes * width;
-        copy_one(to + (16 * panel + row / 8 * 8) * kPanelBytes, source + panel * kPanelBytes,
-                 exists ? 16 : 0);
-      }
-    }
-  }
-
-  // Where a row ends inside a line of 128 bytes, the rest of that line is another block's.
-  FA_DEVICE void copy_one(uint32_t to, uint64_t from, int bytes) const {
-    if constexpr (!C::kGeneral && AnyTile::kPanelBytes == 128) {
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;"
-                   :
-                   : "r"(to), "l"(from), "r"(bytes), "l"(policy_));
-    } else {
-      asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-                   :
-                   : "r"(to), "l"(from), "r"(bytes), "l"(policy_));
-    }
+    constexpr bool kWholeLines = !C::kGeneral && AnyTile::kPanelBytes == 128;
+    stream_rows<kWholeLines>(tile, found, first_lane, policy_, [&](int row, int byte) {
+      return rows.has(row) && byte < C::kCacheBytes * width;
+    });
   }
 
   // The warp takes one row at a time.
