@@ -15,6 +15,9 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+# A shorter call would get the short kernels, and so not try the GPU's own family.
+ROWS, HEADS = 320, 2
+
 
 def _stages(head_dim: int) -> Iterator[dict[str, Any]]:
     torch = import_module("torch")
@@ -31,7 +34,7 @@ def _stages(head_dim: int) -> Iterator[dict[str, Any]]:
     flash_attn = import_module("flash_attn")
     old_gpu = on_gpu and not torch.version.hip and torch.cuda.get_device_capability() < (8, 0)
     forced = os.environ.get("FLASH_ATTN_BACKEND", "").strip().lower()
-    inputs = torch.randn(3, 1, 128, 2, head_dim, generator=torch.Generator().manual_seed(0))
+    inputs = torch.randn(3, 1, ROWS, HEADS, head_dim, generator=torch.Generator().manual_seed(0))
     inputs = inputs.to(torch.float16 if old_gpu or forced == "turing" else torch.bfloat16)
     with flash_attn.record_kernels() as kernels:
         out = flash_attn.flash_attn_func(*inputs.to("cuda" if on_gpu else "cpu"))

@@ -5,9 +5,11 @@ import re
 
 import pytest
 
+from flash_attn_dist.doctor.child import HEADS, ROWS
 from tests.stand_in.calls import ELEMENTS, PORTABLE, TURING
 from tests.stand_in.gpus import GPUS
 from tests.stand_in.harness import CSRC, UNSUPPORTED
+from tests.stand_in.test_cache_plans import Described
 from tests.stand_in.test_driver_use import plain_call
 
 pytestmark = pytest.mark.slow
@@ -28,6 +30,19 @@ def test_the_build_has_each_rows_largest_kernel(full):
     for name, elements, size, *_ in rows_of(full):
         for element in elements.split(", "):
             assert any(re.match(f"{name}_{element}_d{size}_", own) for own in full.names.values())
+
+
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
+@pytest.mark.parametrize(("gpu", "family"), [("H100", "hopper"), ("A100", "portable")])
+def test_the_doctors_call_tries_the_main_kernel_of_the_gpus_own_family(full, gpu, family, dim):
+    made = Described(
+        "forward", 1, (HEADS, HEADS), (dim, dim), q_rows=ROWS, k_rows=ROWS, k_batches=1
+    )
+    made.set(window_right=-1)
+    for name in ("q", "k", "v", "out"):
+        made.tensor(f"attention.{name}", ROWS, HEADS, dim)
+    [outcome] = full.run(GPUS[gpu], [made.call])
+    assert outcome.kernel.startswith(f"{family}_forward_bf16_d{dim}_")
 
 
 FP16, E4M3 = ({"element": ELEMENTS[name]} for name in ("fp16", "e4m3"))
