@@ -173,7 +173,10 @@ class Site:
 def open_site(path: Path, create: bool = False) -> Iterator[Site]:
     """Changes take effect together at the end of the block, unless it raises."""
     if not (create or (path / contents.NAME).exists()):
-        raise Problem(f"{path} is not a site: it has no {contents.NAME}", fix="check --site")
+        raise Problem(
+            f"{path} is not a site: it has no {contents.NAME}",
+            fix="check --site, or publish a release there first",
+        )
     with transaction(path) as changes:
         if not (path / contents.NAME).exists():
             for name in (MANIFEST, "index.html", ALL_LINKS, ALL_FILES, layout.MAIN):
