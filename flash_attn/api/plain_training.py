@@ -4,19 +4,18 @@ Autograd runs a GPU's backward pass on another thread. So in a small model each 
 cold caches, and every function on its way costs microseconds.
 """
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from flash_attn.api.pytorch.shortcuts import signature
+from flash_attn.api.pytorch.shortcuts import Shortcuts, signature
 from flash_attn.core.arguments import set_sequences
 from flash_attn.core.request import Request
-from flash_attn.dispatch.repeats import CAPACITY, layouts
+from flash_attn.dispatch.repeats import layouts
 from flash_attn.dispatch.viewed import ViewedCall
 
-_calls: dict[Hashable, ViewedCall] = {}
+_shortcuts = Shortcuts()
 
 
 def train(
@@ -35,12 +34,11 @@ def train(
         if not type(offsets[0]) is type(offsets[1]) is Tensor:
             return None
         known = known, layouts(*offsets)
-    if (call := _calls.get(known)) is None:
+    if (call := _shortcuts.get(known)) is None:
         if q.is_meta or _may_be_converted(q, k, v, *offsets):
             return None
-        if len(_calls) >= CAPACITY:
-            _calls.clear()
-        call = _calls[known] = ViewedCall(_request(q, k, v, options, offsets))
+        call = ViewedCall(_request(q, k, v, options, offsets))
+        _shortcuts.remember(known, call)
     return call((q, k, v, *offsets))
 
 

@@ -81,10 +81,13 @@ class Shortcuts(dict[Hashable, Shortcut]):
             if known is None or not start_alike(known.form.tensors_of(request), tensors):
                 return out
             shortcut = partial(_infer, known.replay, execute.allocator(out))
+        self.remember(call, shortcut)
+        return out
+
+    def remember(self, call: Hashable, shortcut: Shortcut) -> None:
         if len(self) >= repeats.CAPACITY:
             self.clear()
         self[call] = shortcut
-        return out
 
     def _views(self, tensors: Sequence[Tensor], r: Request) -> list[View] | None:
         """Of q, k, v and the output. None if q is empty or expanded, or the output needs a copy."""
