@@ -42,10 +42,10 @@ FA_DEVICE int sum_through_lane(int x) {
   return x;
 }
 
-template <int Lanes>
-FA_DEVICE float max_lanes(float x) {
+template <int Lanes, class Number>
+FA_DEVICE Number max_lanes(Number x) {
   FA_UNROLL for (int step = 1; step < Lanes; step *= 2) {
-    x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
+    x = max(x, __shfl_xor_sync(kAllLanes, x, step));
   }
   return x;
 }

@@ -120,10 +120,7 @@ FA_DEVICE void order_entries(const MarkParams& params, const IndexRow& row, int*
   int last = 0;
   counts.clear(32);
   each_key([&](int key) { last = max(last, key); });
-  FA_UNROLL for (int step = 1; step < 32; step *= 2) {  // sm_75 has no __reduce_max_sync
-    last = max(last, __shfl_xor_sync(kAllLanes, last, step));
-  }
-  const unsigned per_key = ~0u / (last + 1);
+  const unsigned per_key = ~0u / (max_lanes<32>(last) + 1);  // sm_75 has no __reduce_max_sync
   const auto take_place = [&](int key) { return atomicAdd(&counts.words[key * per_key >> 27], 1); };
   each_key(take_place);
   const int count = counts.words[lane()], end = sum_through_lane(count);
