@@ -171,6 +171,8 @@ class Gather {
     const WarpRows<kRows> rows(first_row_);
     const auto copy_rows = [&](auto& tile, int holder, int width) {
       if constexpr (Warps == 1 && !Fp8) {
+        using AnyTile = std::remove_reference_t<decltype(tile)>;
+        static_assert(AnyTile::kRows == kRows && AnyTile::kPanelBytes == 128);
         stream_rows<true>(tile, uint64_t(address), holder, gathering_.policy,
                           [&](int row, int byte) {
                             return byte < (present >> (holder + row) & 1 ? 2 * width : 0);
