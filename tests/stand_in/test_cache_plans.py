@@ -162,12 +162,16 @@ def test_a_short_cache_without_lengths_needs_no_merge(full, keys, kernels):
 
 
 @pytest.mark.parametrize(
-    ("batch", "length", "kernel"),
-    [(1, 192, "portable_forward_short"), (1, 193, "hopper_forward"), (8, 128, "hopper_forward")],
+    ("batch", "length", "kernels"),
+    [
+        (1, 192, ["portable_forward_short"]),
+        (1, 193, ["hopper_forward"]),
+        (8, 128, ["zero_counter", "hopper_forward"]),
+    ],
 )
-def test_a_tiny_call_takes_the_short_kernel(full, batch, length, kernel):
+def test_a_tiny_call_takes_the_short_kernel(full, batch, length, kernels):
     (outcome,) = outcomes(full, packed("forward", [length] * batch, length))
-    assert stems(outcome)[-1] == kernel
+    assert stems(outcome) == kernels
 
 
 @pytest.mark.parametrize("widths", [(101, 100), (96, 100), (100, 0)], ids=str)

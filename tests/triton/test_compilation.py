@@ -106,7 +106,8 @@ def test_indices_compile_and_fit(name):
 @pytest.mark.parametrize(("name", "has_qv"), [("sm_90", False), ("sm_90", True), ("sm_86", True)])
 def test_blocks_of_queries_fit_at_head_size_256(name, has_qv):
     request = choosing(dense(200, 200, dim=256), block=(128, 128))
-    assert check_compiled(name, latent(request) if has_qv else request) >= {"backward_queries"}
+    names = check_compiled(name, latent(request) if has_qv else request)
+    assert names == {"forward", "merge", "backward_queries"}
 
 
 def cast(request, dtype):
